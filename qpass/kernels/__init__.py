@@ -1,0 +1,1 @@
+"""Kernels: `reference` defines each result, `cpu` and `gpu` compute it fast."""

@@ -1,0 +1,7 @@
+"""CPU kernels, written in Numba around LLVM's vector instructions."""
+
+from qpass.kernels.cpu.launch import BEST, linear
+
+NAME = f"cpu {BEST[True]}"
+
+__all__ = ["NAME", "linear"]

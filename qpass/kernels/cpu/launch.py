@@ -1,0 +1,56 @@
+"""From tensors to one native call, on torch's own threads."""
+
+import array
+import ctypes
+
+import torch
+from torch import Tensor
+
+from qpass.kernels.cpu import isa
+from qpass.kernels.cpu.product import worker
+from qpass.kernels.operands import Operands
+
+_NATIVE_DTYPES = (torch.float32, torch.bfloat16)
+# Waking the other threads costs about as much as this many multiplications.
+_WORTH_THREADS = 2**16
+
+# Looked up through torch, so that it is torch's OpenMP runtime: a second one would fight it for the cores.
+_parallel_region = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+if _parallel_region is not None:
+    _parallel_region.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    _parallel_region.restype = None
+_SERIAL_WORKER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+BEST = {dot.rounds_input: dot.name for dot in reversed(isa.runnable())}
+
+
+def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, form: str | None = None) -> Tensor:
+    """The twin is `reference.linear`. `form` names an instruction set other than the best."""
+    dtype = x.dtype
+    if dtype not in _NATIVE_DTYPES:
+        return linear(x.float(), bias, start, stop, site, form).to(dtype)
+    if bias is not None:
+        bias = (bias if bias.dtype in _NATIVE_DTYPES else bias.float()).contiguous()
+    codes, scale, offset, shift, multiplier, input_scale, block, rounds_input = site
+    x = x.contiguous()
+    *leading, width = x.shape
+    out = x.new_empty((*leading, stop - start))
+    if not (size := out.numel()):
+        return out
+
+    threads = torch.get_num_threads() if _parallel_region and size * width >= _WORTH_THREADS else 1
+    # The fields of `product.Job`.
+    words = (
+        *(0, threads, x.data_ptr(), out.data_ptr(), dtype is torch.bfloat16),
+        *((0, 0) if bias is None else (bias.data_ptr(), bias.dtype is torch.bfloat16)),
+        *(codes.data_ptr(), scale.data_ptr(), offset.data_ptr(), shift.data_ptr(), multiplier.data_ptr()),
+        *(0 if input_scale is None else input_scale.data_ptr(), block),
+        *(size // (stop - start), width, codes.shape[1], start, stop),
+    )
+    job = array.array("q", words)
+    work = worker(form or BEST[rounds_input]).address
+    if threads > 1 and _parallel_region:
+        _parallel_region(work, job.buffer_info()[0], threads, 0)
+    else:
+        _SERIAL_WORKER(work)(job.buffer_info()[0])
+    return out

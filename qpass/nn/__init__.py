@@ -1,0 +1,6 @@
+"""What a quantized model holds: one packed store for each site, and weights that are views of it."""
+
+from qpass.nn.store import PackedStore
+from qpass.nn.weight import QuantizedWeight
+
+__all__ = ["PackedStore", "QuantizedWeight"]

@@ -1,0 +1,103 @@
+"""The torch functions that run on packed codes when one of their arguments is a quantized weight.
+
+Each handler has its function's signature, and returns None for a call that it cannot serve.
+"""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from qpass import ops
+
+
+def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    handler = _HANDLERS.get(func)
+    if handler is None and getattr(func, "__name__", None) == "grouped_mm_fallback":
+        handler = _grouped_mm  # A library's own operator, with the arguments of torch's.
+    if handler is not None and (result := handler(*args, **kwargs)) is not None:
+        return result
+    args, kwargs = pytree.tree_map(lambda value: value.dequantize() if _is_packed(value) else value, (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _is_packed(value: Any) -> bool:
+    return not isinstance(value, Tensor) and hasattr(value, "look_up")
+
+
+def _is_matrix(weight: Any, transposed: bool) -> bool:
+    return _is_packed(weight) and not weight.experts and weight.transposed == transposed
+
+
+def _product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    # A layer kept wider than its model, as against overflow, still gives its own dtype.
+    if x.dtype != weight.dtype and x.is_floating_point() and not torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.promote_types(x.dtype, weight.dtype))
+    return ops.linear(x, bias, weight.start, weight.start + weight.outputs, weight.store.operands())
+
+
+def _by_expert(x: Tensor, weight: Any, experts: Tensor) -> Tensor:
+    operands = weight.store.operands()
+    return torch.ops.qpass.expert_linear.default(x, experts, weight.outputs, weight.start, weight.stop, *operands)
+
+
+def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor | None:
+    if isinstance(input, Tensor) and _is_matrix(weight, transposed=False) and (bias is None or bias.ndim == 1):
+        return _product(input, weight, bias)
+    return None
+
+
+def _addmm(input: Any, mat1: Any, mat2: Any, **scaling: Any) -> Tensor | None:
+    if scaling or not isinstance(mat1, Tensor) or not _is_matrix(mat2, transposed=True):
+        return None
+    return _product(mat1, mat2, input) if input.shape == (mat2.outputs,) else _product(mat1, mat2, None) + input
+
+
+def _matmul(input: Any, other: Any = None, **rest: Any) -> Tensor | None:
+    if rest:
+        return None
+    if isinstance(other, Tensor):
+        # (W @ x) is (x.T @ W.T).T.
+        flipped = _matmul(other.mT, input.mT) if other.ndim > 1 else None
+        return None if flipped is None else flipped.mT.contiguous()
+    if not isinstance(input, Tensor) or not other.transposed:
+        return None
+    if not other.experts:
+        return _product(input, other, None)
+    if input.ndim != 3 or input.shape[0] != other.shape[0]:
+        return None
+    experts = torch.arange(other.experts, device=input.device) if other.chosen is None else other.chosen
+    rows = input.shape[1]
+    return _by_expert(input.flatten(0, 1), other, experts.repeat_interleave(rows)).view(-1, rows, other.outputs)
+
+
+def _grouped_mm(input: Any, weight: Any, offs: Tensor | None = None, **rest: Any) -> Tensor | None:
+    is_stack = _is_packed(weight) and weight.experts and weight.transposed and weight.chosen is None
+    if not is_stack or offs is None or input.ndim != 2 or any(value is not None for value in rest.values()):
+        return None
+    rows = torch.arange(input.shape[0], device=input.device, dtype=offs.dtype)
+    return _by_expert(input, weight, torch.searchsorted(offs, rows, right=True))
+
+
+def _embedding(input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, **rest: Any) -> Tensor | None:
+    return weight.look_up(input) if max_norm is None and _is_matrix(weight, transposed=False) else None
+
+
+def _without_override(function: Any) -> Callable[..., Any]:
+    """A copy of a Python function of torch's that runs its own body, and so hands our weights to the functions above."""
+    scope = {**function.__globals__, "has_torch_function": lambda arguments: False}
+    return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    F.multi_head_attention_forward: _without_override(F.multi_head_attention_forward),
+    torch.addmm: _addmm,
+    torch._grouped_mm: _grouped_mm,
+    **dict.fromkeys((torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__, Tensor.mm), _matmul),
+}

@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: grids, packing, transforms, observers and rounding."""

@@ -1,0 +1,41 @@
+"""The change of basis that a site applies to its input before rounding it."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from qpass.numerics import hadamard, packing
+
+
+class Transform(NamedTuple):
+    """`hadamard(pad((x - shift) * multiplier))`, in float32. The weights carry its inverse."""
+
+    shift: Tensor
+    multiplier: Tensor
+    block: int
+
+    @classmethod
+    def identity(cls, width: int, device: torch.device) -> "Transform":
+        return cls(torch.zeros(width, device=device).float(), torch.ones(width, device=device).float(), 1)
+
+    def to(self, device: torch.device) -> "Transform":
+        return Transform(self.shift.to(device), self.multiplier.to(device), self.block)
+
+    def of_input(self, rows: Tensor) -> Tensor:
+        return self._mix((rows.float() - self.shift) * self.multiplier)
+
+    def of_weight(self, weight: Tensor) -> Tensor:
+        """The weight that gives `(x - shift) @ weight.T` from the transformed input."""
+        return self._mix(weight.float() / (self.multiplier * self.block))
+
+    def original_weight(self, transformed: Tensor) -> Tensor:
+        """The inverse of `of_weight`."""
+        return hadamard.transform(transformed, self.block)[..., : len(self.multiplier)] * self.multiplier
+
+    def _mix(self, values: Tensor) -> Tensor:
+        width = values.shape[-1]
+        if padding := packing.padded(width) - width:
+            values = F.pad(values, (0, padding))
+        return hadamard.transform(values, self.block)

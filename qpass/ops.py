@@ -1,0 +1,138 @@
+"""The `torch.ops.qpass` operators, where passes, kernels and exporters meet, and the choice of kernel."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qpass.kernels import reference
+from qpass.kernels.operands import Operands
+from qpass.numerics import packing
+
+# Each operator ends with a range of the site's outputs, and the fields of `Operands`.
+_SITE = (
+    "int start, int stop, Tensor codes, Tensor scale, Tensor offset, Tensor shift, Tensor multiplier, "
+    "Tensor? input_scale, int block, bool rounds_input"
+)
+_library = torch.library.Library("qpass", "DEF")
+_library.define(f"linear(Tensor x, Tensor? bias, {_SITE}) -> Tensor")
+_library.define(f"expert_linear(Tensor x, Tensor experts, int outputs, {_SITE}) -> Tensor")
+_library.define(f"weight_rows(Tensor indices, {_SITE}) -> Tensor")
+
+
+class Kernel(NamedTuple):
+    name: str
+    linear: Callable[[Tensor, Tensor | None, int, int, Operands], Tensor]
+
+
+def laid_out(plain: Tensor) -> Tensor:
+    """Plain codes in the layout that their device's kernel reads."""
+    return packing.tile(plain) if plain.is_cpu and plain.dtype == torch.int8 else plain
+
+
+def kernel_for(codes: Tensor) -> Kernel:
+    if codes.is_cpu and packing.is_tiled(codes):
+        return _native_kernel("cpu")
+    if codes.is_cuda and codes.dtype == torch.int8 and _triton_serves(codes.device):
+        return _native_kernel("gpu")
+    return Kernel("torch twin", reference.linear)
+
+
+@functools.cache
+def _triton_serves(device: torch.device) -> bool:
+    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@functools.cache
+def _native_kernel(package: str) -> Kernel:
+    # Numba and Triton are slow to import, and a model needs only one of them.
+    module = importlib.import_module(f"qpass.kernels.{package}")
+    return Kernel(module.NAME, module.linear)
+
+
+def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands) -> Tensor:
+    """`torch.ops.qpass.linear`. When nothing watches the call it skips the dispatcher, which costs more than a GEMV."""
+    if (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    ):
+        return torch.ops.qpass.linear.default(x, bias, start, stop, *site)
+    return _run_linear(x, bias, start, stop, site)
+
+
+def _run_linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands) -> Tensor:
+    # Kernels read raw pointers, so what torch's own operators check is checked here.
+    if x.shape[-1] != site.shift.shape[0]:
+        raise ValueError(f"This layer takes {len(site.shift)} input channels, but its input is {tuple(x.shape)}")
+    if not 0 <= start <= stop <= site.scale.shape[0] or (bias is not None and bias.shape != (stop - start,)):
+        raise ValueError(f"Outputs {start} to {stop} do not fit the site's {len(site.scale)} outputs, or the bias")
+    device = site.codes.device
+    if x.device != device or (bias is not None and bias.device != device):
+        raise ValueError(f"This layer is on {device}, but its input or bias is not")
+    if not x.is_floating_point():
+        raise TypeError(f"A quantized layer takes floating-point input, not {x.dtype}")
+    return kernel_for(site.codes).linear(x, bias, start, stop, site)
+
+
+@torch.library.impl(_library, "linear", "CompositeExplicitAutograd")
+def _linear(x: Tensor, bias: Tensor | None, start: int, stop: int, *site: Any) -> Tensor:
+    return _run_linear(x, bias, start, stop, Operands(*site))
+
+
+@torch.library.register_fake("qpass::linear")
+def _linear_fake(x: Tensor, bias: Tensor | None, start: int, stop: int, *site: Any) -> Tensor:
+    return x.new_empty(*x.shape[:-1], stop - start)
+
+
+def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, _, ctx.start, ctx.stop, *tensors, ctx.block, ctx.rounds_input = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Straight through the rounding, to the input and the bias."""
+    site = (*ctx.saved_tensors, ctx.block, ctx.rounds_input)
+    every_row = torch.arange(ctx.stop - ctx.start, device=gradient.device)
+    weight = torch.ops.qpass.weight_rows(every_row, ctx.start, ctx.stop, *site).to(gradient.dtype)
+    to_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
+    return gradient @ weight, to_bias, *[None] * (2 + len(site))
+
+
+torch.library.register_autograd("qpass::linear", _linear_backward, setup_context=_keep_arguments)
+
+
+@torch.library.impl(_library, "expert_linear", "CompositeExplicitAutograd")
+def _expert_linear(x: Tensor, experts: Tensor, outputs: int, start: int, stop: int, *site: Any) -> Tensor:
+    """Row `i` of `x` times expert `experts[i]`. Each has `outputs` rows of the range; any other index gives zeros."""
+    result = x.new_zeros(len(x), outputs)
+    for expert in experts.unique().tolist():
+        first = start + expert * outputs
+        if start <= first < stop:
+            rows = (experts == expert).nonzero().flatten()
+            result[rows] = torch.ops.qpass.linear(x[rows], None, first, first + outputs, *site)
+    return result
+
+
+@torch.library.register_fake("qpass::expert_linear")
+def _expert_linear_fake(x: Tensor, experts: Tensor, outputs: int, *site: Any) -> Tensor:
+    return x.new_empty(x.shape[0], outputs)
+
+
+@torch.library.impl(_library, "weight_rows", "CompositeExplicitAutograd")
+def _weight_rows(indices: Tensor, start: int, stop: int, *site: Any) -> Tensor:
+    return reference.weight_rows(indices, start, stop, Operands(*site))
+
+
+@torch.library.register_fake("qpass::weight_rows")
+def _weight_rows_fake(indices: Tensor, start: int, stop: int, *site: Any) -> Tensor:
+    shift = Operands(*site).shift
+    return shift.new_empty(*indices.shape, shift.shape[0])
