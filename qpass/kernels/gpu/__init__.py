@@ -1,0 +1,7 @@
+"""GPU kernels, written in Triton."""
+
+from qpass.kernels.gpu.launch import linear
+
+NAME = "triton"
+
+__all__ = ["NAME", "linear"]
