@@ -21,9 +21,10 @@ def matrix(block: int, device: torch.device) -> Tensor:
         return torch.tensor(scipy.linalg.hadamard(block), dtype=torch.float32, device=device)
 
 
-def multiply_blocks(values: Tensor, block_matrix: Tensor) -> Tensor:
-    """`values` times a block-diagonal matrix that repeats `block_matrix`."""
-    return (values.reshape(-1, len(block_matrix)) @ block_matrix).view(values.shape)
+def multiply_blocks(values: Tensor, block_matrix: Tensor, axis: int = -1) -> Tensor:
+    """`values`, along `axis`, times a block-diagonal matrix that repeats `block_matrix`."""
+    blocks = values.movedim(axis, -1).unflatten(-1, (-1, len(block_matrix)))
+    return (blocks @ block_matrix.to(values)).flatten(-2).movedim(-1, axis)
 
 
 def transform(values: Tensor, block: int) -> Tensor:

@@ -1,0 +1,98 @@
+"""What happened to each layer."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor, nn
+
+from qpass import ops
+from qpass.graph.program import Program, layer_name
+from qpass.nn import PackedStore
+from qpass.recipe import Recipe
+
+_ATTRIBUTE = "_qpass_record"
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    format: str  # "float" for a layer that was left alone.
+    site: str | None = None  # The first of the layers that read the same input.
+    rewrites: tuple[str, ...] = ()
+    remarks: tuple[str, ...] = ()  # What was not done, and why.
+    kernel: str | None = None
+
+
+@dataclass(frozen=True)
+class _Record:
+    recipe: Recipe
+    layers: tuple[tuple[Layer, str], ...]  # Each with the name of its weight.
+    notes: tuple[str, ...]
+    float_bytes: int
+
+
+class Summary(str):
+    """The table as text, with its contents as attributes."""
+
+    recipe: Recipe
+    layers: dict[str, Layer]
+    notes: tuple[str, ...]
+    bytes: int
+    float_bytes: int
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def attach_record(program: Program, model: nn.Module, float_bytes: int) -> None:
+    sites = {parameter: site for site in program.sites for parameter in site.parameters}
+    layers = []
+    for parameter, names in program.names.items():
+        for name in names:
+            if site := sites.get(parameter):
+                rewrites, remarks = tuple(program.rewrites[parameter]), tuple(program.remarks[parameter])
+                layers.append((Layer(layer_name(name), program.recipe.format, site.name, rewrites, remarks), name))
+            elif parameter in program.left_float:
+                layers.append((Layer(layer_name(name), "float", remarks=(program.left_float[parameter],)), name))
+    setattr(model, _ATTRIBUTE, _Record(program.recipe, tuple(layers), tuple(program.notes), float_bytes))
+
+
+def stored_bytes(model: nn.Module) -> int:
+    """Parameters and buffers; a tied one counts once."""
+    tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def summarize(model: nn.Module) -> Summary:
+    record = getattr(model, _ATTRIBUTE, None)
+    if record is None:
+        raise ValueError("This model is not a result of qpass.quantize")
+    layers = {layer.name: _as_it_runs(layer, weight_name, model) for layer, weight_name in record.layers}
+    size, quantized = stored_bytes(model), sum(layer.site is not None for layer in layers.values())
+    heading = (
+        f"{record.recipe.format}: {quantized} of {len(layers)} layers quantized; "
+        f"{size / 1e6:.1f} MB, {size / record.float_bytes:.2f} of the original"
+    )
+    summary = Summary("\n".join([heading, *record.notes, "", *_table(list(layers.values()))]))
+    summary.recipe, summary.layers, summary.notes = record.recipe, layers, record.notes
+    summary.bytes, summary.float_bytes = size, record.float_bytes
+    return summary
+
+
+def _as_it_runs(layer: Layer, weight_name: str, model: nn.Module) -> Layer:
+    """The kernel depends on where the model is now."""
+    path, _, attribute = weight_name.rpartition(".")
+    store = getattr(getattr(model.get_submodule(path), attribute), "store", None)
+    if not isinstance(store, PackedStore):
+        return layer
+    is_dynamic = store.input_scale is None
+    format = layer.format.removesuffix("-static") if is_dynamic else layer.format
+    return replace(layer, format=format, kernel=ops.kernel_for(store.codes).name)
+
+
+def _table(layers: list[Layer]) -> list[str]:
+    rows = [("layer", "format", "kernel", "rewrites; and why not")]
+    for layer in layers:
+        story = "; ".join(filter(None, [", ".join(layer.rewrites), *layer.remarks]))
+        rows.append((layer.name, layer.format, layer.kernel or "", story))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,1 @@
+"""Capturing a model as graphs, running them block by block, and reading their structure."""

@@ -1,0 +1,96 @@
+"""What qpass asks about a family of models. This base class answers for a plain `nn.Module`."""
+
+import dis
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+Path = Callable[[nn.Module], Any]
+
+
+class Call(NamedTuple):
+    """The arguments of one forward pass."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in(self)
+
+    def copy_to(self, device: torch.device) -> "Call":
+        """Always a copy, since a model may write to its input."""
+        return pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().to(device, copy=True), self)
+
+    def run(self, model: nn.Module) -> Any:
+        args, kwargs = self.copy_to(device_of(model))
+        return model(*args, **kwargs)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters(), torch.empty(0)).device
+
+
+class Adapter:
+    # Libraries whose modules have no path that `paths` leaves unchecked, and whose hooks belong to the model.
+    trusted_packages: tuple[str, ...] = ("torch", "qpass")
+
+    def example(self, model: nn.Module) -> Call | None:
+        """A small valid input, if one can be inferred."""
+        return None
+
+    def stand_in_data(self, model: nn.Module) -> list[Call]:
+        """Made-up input that shows which channels run large, for when the user has none."""
+        return []
+
+    def prepare(self, model: nn.Module, call: Call) -> Call:
+        """A user's batch, as it should be run."""
+        return call
+
+    def context_length(self, model: nn.Module) -> int | None:
+        """The most tokens that the model takes at once, if known."""
+        return None
+
+    def paths(self, model: nn.Module, example: Call) -> list[Path]:
+        """The ways of running the model whose results a rewrite must keep."""
+        return [example.run]
+
+    def next_tokens(self, model: nn.Module, call: Call, logits: Tensor) -> Tensor | None:
+        """For a language model, the token that each leading position of `logits` should predict."""
+        tokens = call.tensors()[0]
+        is_text = not tokens.is_floating_point() and logits.ndim == 3 and tokens.shape == logits.shape[:2]
+        return tokens[:, 1:] if is_text and tokens.max() < logits.shape[-1] else None
+
+    def finish(self, model: nn.Module) -> None:
+        """Last touches to the quantized model."""
+
+    def unseen_code(self, model: nn.Module) -> str | None:
+        """Why the model may have a path that one trace does not show, or None if it cannot."""
+        for kind in dict.fromkeys(base for module in model.modules() for base in type(module).__mro__):
+            if kind is object or self._is_trusted(kind):
+                continue
+            for name, method in vars(kind).items():
+                if not inspect.isfunction(method) or name in ("__init__", "extra_repr", "reset_parameters"):
+                    continue
+                if name != "forward" and not name.startswith("_"):
+                    return f"{kind.__name__}.{name} was not traced"
+                if any(
+                    "JUMP" in step.opname and "_IF_" in step.opname for step in dis.Bytecode(inspect.unwrap(method))
+                ):
+                    return f"{kind.__name__}.{name} has branches that a trace does not show"
+        return None
+
+    def is_watched(self, module: nn.Module) -> bool:
+        """Whether a user's code sees what goes into or out of this module."""
+        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        return "forward" in vars(module) or not all(map(self._is_trusted, hooks))
+
+    def _is_trusted(self, code: Any) -> bool:
+        return (getattr(code, "__module__", None) or "").partition(".")[0] in self.trusted_packages

@@ -1,0 +1,114 @@
+"""Find the multiplications of an activation by a weight, whichever operator spells them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx, nn
+
+from qpass.graph.capture import Trace
+from qpass.graph.nodes import describe, is_copy, keeps_rows, name_of, operand, parameter_of
+
+_MATRIX_PRODUCTS = ("mm", "matmul", "bmm")
+_GROUPED_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
+
+
+@dataclass(frozen=True)
+class Product:
+    node: fx.Node
+    input: fx.Node
+    bias: fx.Node | None
+    weight: nn.Parameter
+    transposed: bool  # The parameter is stored [inputs, outputs].
+    is_whole: bool  # It multiplies by all of a single matrix, not by a slice or an expert.
+    input_axis: int = -1
+
+
+@dataclass
+class WeightUses:
+    """Everything that one trace does with one parameter."""
+
+    products: list[Product] = field(default_factory=list)
+    is_looked_up: bool = False
+    other_reader: str | None = None
+
+
+def weight_uses(trace: Trace) -> dict[nn.Parameter, WeightUses]:
+    found = {}
+    for node in trace.attributes.values():
+        weight = parameter_of(node)
+        if weight is not None and weight.ndim in (2, 3) and weight.is_floating_point():
+            uses = found[weight] = WeightUses()
+            for view, reader, flipped, is_whole in _readers(node, flipped=False, is_whole=weight.ndim == 2):
+                if product := _as_product(reader, view, weight, flipped, is_whole):
+                    uses.products.append(product)
+                elif name_of(reader) == "embedding" and view is node:
+                    uses.is_looked_up = True
+                else:
+                    uses.other_reader = describe(reader)
+    return found
+
+
+def _readers(view: fx.Node, flipped: bool, is_whole: bool) -> Iterator[tuple[fx.Node, fx.Node, bool, bool]]:
+    """Through the views that a quantized weight can take without unpacking."""
+    for user in view.users:
+        name, is_source = name_of(user), operand(user, 0) is view
+        if is_source and _flips(user):
+            yield from _readers(user, not flipped, is_whole)
+        elif is_source and is_copy(user) and name != "clone":
+            yield from _readers(user, flipped, is_whole)
+        elif is_source and _takes_rows(user):
+            yield from _readers(user, flipped, False)
+        else:
+            yield view, user, flipped, is_whole
+
+
+def _flips(node: fx.Node) -> bool:
+    name, rank = name_of(node), len(node.meta.get("shape", ()))
+    if name == "transpose":
+        return {operand(node, 1) % rank, operand(node, 2) % rank} == {rank - 2, rank - 1}
+    return name == "mT" or (name in ("t", "numpy_T", "matrix_H") and rank == 2)
+
+
+def _takes_rows(node: fx.Node) -> bool:
+    name, rank = name_of(node), len(operand(node, 0).meta.get("shape", ()))
+    if name in ("select", "index"):
+        return rank == 3 and (operand(node, 1) == 0 if name == "select" else len(operand(node, 1)) == 1)
+    if name == "slice":
+        return rank == 2 and not operand(node, 1) and operand(node, 4) in (None, 1)
+    return name == "getitem" or (rank == 2 and name in ("chunk", "split", "split_with_sizes"))
+
+
+def _as_product(node: fx.Node, view: fx.Node, weight: nn.Parameter, flipped: bool, is_whole: bool) -> Product | None:
+    name = name_of(node)
+    x: Any
+    bias, transposed, axis = None, not flipped, -1
+    if name == "linear" and operand(node, 1) is view:
+        x, bias, transposed = node.args[0], operand(node, 2), flipped
+    elif name == "addmm" and node.args[2] is view and not node.kwargs:
+        bias, x = node.args[:2]
+    elif name in (*_MATRIX_PRODUCTS, *_GROUPED_PRODUCTS) and node.args[1] is view:
+        x = node.args[0]
+    elif name in _MATRIX_PRODUCTS and len(operand(node, 1).meta["shape"]) > 1:
+        x, transposed, axis = node.args[1], flipped, -2
+    else:
+        return None
+    shape = view.meta["shape"]
+    if x is view or x.meta["shape"][axis] != weight.shape[-2 if transposed else -1]:
+        return None
+    if (
+        len(shape) == 3
+        and name not in _GROUPED_PRODUCTS
+        and (len(x.meta["shape"]), x.meta["shape"][0]) != (3, shape[0])
+    ):
+        return None
+    return Product(node, x, bias, weight, transposed, is_whole and axis == -1, axis)  # type: ignore[arg-type]
+
+
+def routes(node: fx.Node) -> bool:
+    """Whether these are a router's scores: they go to a top-k choice, where a small error picks another expert."""
+    return any(
+        name_of(user) == "topk"
+        or ((keeps_rows(user) or name_of(user) in ("softmax", "sigmoid", "log_softmax")) and routes(user))
+        for user in node.users
+    )

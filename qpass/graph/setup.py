@@ -1,0 +1,91 @@
+"""Start a program from a user's model: a private copy, the names to skip, and inputs to trace."""
+
+import copy
+import fnmatch
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from qpass.graph.adapter import Adapter, Call
+from qpass.graph.program import Program
+from qpass.recipe import Recipe
+
+_STALE = object()
+
+
+def start_program(
+    model: nn.Module,
+    adapter: Adapter,
+    recipe: Recipe,
+    example: Call | None,
+    data: list[Call],
+    skip: Iterable[str],
+    device: torch.device | None,
+) -> Program:
+    model = private_copy(model)
+    names: dict[nn.Parameter, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    skipped_names = {name for pattern in skip for name in _covered(pattern, model)}
+    skipped = {parameter for parameter, aliases in names.items() if not skipped_names.isdisjoint(aliases)}
+    program = Program(model, adapter, recipe, device, example, data, bool(data), skipped, dict(names))
+
+    inferred = _working_example(program) if example is None or not data else None
+    program.example = example or inferred or next(iter(data), None)
+    if not data and recipe.smoothing is not None:
+        program.data = adapter.stand_in_data(model) if inferred else []
+        source = "smoothing comes from random tokens" if program.data else "nothing is smoothed"
+        program.notes.append(f"No calibration data: {source}, and weights are rounded to nearest.")
+    if program.example is None:
+        program.notes.append(
+            "No example input, so no graph: only torch's own linear and attention layers were found, each as a site of "
+            "its own, and nothing is folded. Pass example_inputs= or calibration= for the rest."
+        )
+    return program
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """A copy in eval mode whose matrices share the original's memory. It runs its own weights, uncompiled."""
+    memo: dict[int, object] = {
+        id(parameter): nn.Parameter(parameter.data, parameter.requires_grad)
+        for parameter in model.parameters()
+        if type(parameter) is nn.Parameter and parameter.ndim > 1
+    }
+    for module in model.modules():
+        # A compiled method is a function that holds the original module, and `deepcopy` would share it.
+        memo.update({id(value): _STALE for value in vars(module).values() if _is_compiled_method(value)})
+    twin = copy.deepcopy(model, memo)
+    for module in twin.modules():
+        for name in [name for name, value in vars(module).items() if value is _STALE]:
+            del vars(module)[name]
+    return twin.eval()
+
+
+def _is_compiled_method(value: object) -> bool:
+    return inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable")
+
+
+def _covered(pattern: str, model: nn.Module) -> list[str]:
+    """The parameters under what `pattern` names: by its whole path, or else by the end of its path."""
+    parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    paths = [*(name for name, _ in model.named_modules(remove_duplicate=False) if name), *parameters]
+    matches = fnmatch.filter(paths, pattern) or fnmatch.filter(paths, f"*.{pattern}")
+    if not matches:
+        raise ValueError(f"skip= has {pattern!r}, which matches no module of this model")
+    prefixes = tuple(f"{match}." for match in matches)
+    return [name for name in parameters if f"{name}.".startswith(prefixes)]
+
+
+def _working_example(program: Program) -> Call | None:
+    """An inferred example is a guess, so it counts only if the model runs on it."""
+    try:
+        if (example := program.adapter.example(program.model)) is not None:
+            with torch.no_grad():
+                example.run(program.model)
+    except Exception as error:
+        program.notes.append(f"The inferred example input did not run ({type(error).__name__}: {error}).")
+        return None
+    return example

@@ -1,0 +1,13 @@
+"""timm's image models."""
+
+from typing import Any
+
+import torch
+
+from qpass.graph.adapter import Adapter, Call
+
+
+class TimmAdapter(Adapter):
+    def example(self, model: Any) -> Call:
+        image = torch.randn(1, *model.pretrained_cfg["input_size"], generator=torch.Generator().manual_seed(0))
+        return Call((image.to(next(model.parameters()).dtype),), {})

@@ -1,0 +1,145 @@
+"""Models of the transformers library, known by their common interface and never by their class."""
+
+import functools
+import inspect
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from qpass.graph.adapter import Adapter, Call, Path, device_of
+
+import os
+
+_EXAMPLE_SHAPE = (2, 7)
+_STAND_IN_SHAPE = (int(os.environ.get("SB", 8)), int(os.environ.get("ST", 128)))
+_IGNORED_LABEL = -100
+
+
+class TransformersAdapter(Adapter):
+    trusted_packages = (*Adapter.trusted_packages, "transformers", "abc", "typing")
+
+    def example(self, model: Any) -> Call | None:
+        config, generator = model.config, torch.Generator().manual_seed(0)
+        match model.main_input_name:
+            case "input_ids":
+                main = _random_tokens(model, _EXAMPLE_SHAPE)
+            case "pixel_values":
+                size = config.image_size
+                sides = (size, size) if isinstance(size, int) else size
+                main = torch.randn(1, config.num_channels, *sides, generator=generator).to(model.dtype)
+            case "input_features":
+                frames = 2 * config.max_source_positions
+                main = torch.randn(1, config.num_mel_bins, frames, generator=generator).to(model.dtype)
+            case "input_values":
+                main = torch.randn(1, 4000, generator=generator).to(model.dtype)
+            case _:
+                return None
+        # With the hidden states among the outputs, no fold changes their basis.
+        return self.prepare(
+            model, Call((), {model.main_input_name: main, **_accepted(model, output_hidden_states=True)})
+        )
+
+    def stand_in_data(self, model: Any) -> list[Call]:
+        if model.main_input_name != "input_ids":
+            return []
+        rows, length = _STAND_IN_SHAPE
+        tokens = _random_tokens(model, (rows, min(length, self.context_length(model) or length)))
+        return [self.prepare(model, Call((row[None],), {})) for row in tokens]
+
+    def prepare(self, model: Any, call: Call) -> Call:
+        inputs = dict(zip(inspect.signature(type(model).forward).parameters, (model, *call.args), strict=False))
+        inputs.pop("self")
+        for name, value in {**inputs, **call.kwargs}.items():
+            # As a tokenizer or a data set gives them: lists, perhaps of one sample.
+            if name.endswith(("_ids", "attention_mask", "labels")) and isinstance(value, list | Tensor):
+                value = torch.atleast_2d(torch.as_tensor(value))
+            inputs[name] = value
+        labels = inputs.pop("labels", None)
+        if model.config.is_encoder_decoder and inputs.keys().isdisjoint(("decoder_input_ids", "decoder_inputs_embeds")):
+            inputs |= _decoder_inputs(model, inputs, labels)
+        return Call((), inputs | _accepted(model, use_cache=False))
+
+    def context_length(self, model: Any) -> int | None:
+        length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        # Some encoders number their positions from 2.
+        return length - 2 * (not model.can_generate()) if length and length > 2 else None
+
+    def paths(self, model: Any, example: Call) -> list[Path]:
+        ways = (_plain, _padded, _from_embeddings, _decoding)
+        return [functools.partial(_results, way, self.prepare(model, example)) for way in ways]
+
+    def next_tokens(self, model: Any, call: Call, logits: Tensor) -> Tensor | None:
+        tokens = call.kwargs.get("decoder_input_ids" if model.config.is_encoder_decoder else "input_ids")
+        return tokens[:, 1:] if tokens is not None and model.can_generate() else None
+
+    def finish(self, model: Any) -> None:
+        model.save_pretrained = _refuse_to_save
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "from_pretrained would load a quantized model's folder as random float layers. Save its state_dict() instead"
+    )
+
+
+def _accepted(model: Any, **options: Any) -> dict[str, Any]:
+    parameters = inspect.signature(type(model).forward).parameters
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in options.items() if takes_any or name in parameters}
+
+
+def _random_tokens(model: Any, shape: tuple[int, int]) -> Tensor:
+    """By Zipf's law, since vocabularies tend to list common tokens first."""
+    config = model.config.get_text_config()
+    uniform = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    common = min(int(os.environ.get("COMMON", 100)), config.vocab_size)
+    tokens = (common * ((config.vocab_size / common + 1) ** uniform - 1)).long().clamp(max=config.vocab_size - 1)
+    padding = getattr(config, "pad_token_id", None)
+    return tokens if padding is None else torch.where(tokens == padding, (padding + 1) % config.vocab_size, tokens)
+
+
+def _decoder_inputs(model: Any, inputs: dict[str, Any], labels: Tensor | None) -> dict[str, Tensor]:
+    """The labels, shifted right; without any, the encoder's own text."""
+    if labels is not None:
+        mask = labels != _IGNORED_LABEL
+    elif "input_ids" in inputs:
+        labels, mask = inputs["input_ids"], inputs.get("attention_mask")
+    else:
+        labels, mask = _random_tokens(model, (len(inputs[model.main_input_name]), _EXAMPLE_SHAPE[1])), None
+    assert labels is not None
+    mask = torch.ones_like(labels) if mask is None else mask
+    start = torch.full_like(labels[:, :1], getattr(model.config, "decoder_start_token_id", None) or 0)
+    return {
+        "decoder_input_ids": torch.cat([start, labels.clamp(min=0)], 1),
+        "decoder_attention_mask": torch.cat([torch.ones_like(start), mask.to(start)], 1),
+    }
+
+
+def _results(way: Any, example: Call, model: Any) -> list[Tensor]:
+    """The output's own tensors: not the cache, nor the hidden states of inner layers."""
+    output = way(model, example.copy_to(device_of(model)).kwargs)
+    return [value for value in (output.values() if isinstance(output, dict) else output) if isinstance(value, Tensor)]
+
+
+def _plain(model: Any, inputs: dict[str, Any]) -> Any:
+    return model(**inputs)
+
+
+def _padded(model: Any, inputs: dict[str, Any]) -> Any:
+    mask = torch.ones_like(inputs["input_ids"])
+    mask[0, -1] = 0
+    return model(**inputs | {"attention_mask": mask})
+
+
+def _from_embeddings(model: Any, inputs: dict[str, Any]) -> Any:
+    return model(inputs_embeds=model.get_input_embeddings()(inputs.pop("input_ids")), **inputs)
+
+
+def _decoding(model: Any, inputs: dict[str, Any]) -> Any:
+    name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+    tokens = inputs.pop(name)
+    inputs = {key: value for key, value in inputs.items() if not key.endswith("attention_mask")} | {"use_cache": True}
+    cache = "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+    first = model(**inputs, **{name: tokens[:, :-1]})
+    return model(**inputs, **{name: tokens[:, -1:], cache: first[cache]})

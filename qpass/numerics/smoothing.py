@@ -1,0 +1,19 @@
+"""SmoothQuant (Xiao et al., 2022): scales that move an activation's large channels into the weights."""
+
+import torch
+from torch import Tensor
+
+# A channel that was quiet in calibration may not be later, so none is taken for less than this share of the typical one.
+_FLOOR = 0.1
+
+
+def channel_scales(activation_size: Tensor, weight_size: Tensor, strength: float, rows_seen: int) -> Tensor:
+    """What to divide each input channel by. At strength 1 the activations come out level; at 0, the weights."""
+    floor = max(_FLOOR, rows_seen**-0.5)
+    logs = strength * _floored(activation_size, floor).log() - (1 - strength) * _floored(weight_size, _FLOOR).log()
+    return (logs - logs.mean()).exp()
+
+
+def _floored(size: Tensor, share: float) -> Tensor:
+    live = size[size > 0]
+    return torch.hypot(size, share * live.median()) if len(live) else torch.ones_like(size)

@@ -1,0 +1,14 @@
+"""Trace the model: leaves the example's graph, and a graph for each batch of data."""
+
+from qpass import progress
+from qpass.graph.capture import capture, capture_all
+from qpass.graph.program import Program
+
+
+def capture_example(program: Program) -> None:
+    if program.example is not None:
+        program.trace = capture(program.model, program.example, program.adapter)
+
+
+def capture_data(program: Program) -> None:
+    program.traced_data = capture_all(program.model, progress.track("Tracing", program.data), program.adapter)

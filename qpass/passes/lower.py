@@ -1,0 +1,49 @@
+"""Bind the result into a live model: a packed store for each site, and a view of it in place of each weight."""
+
+from torch import nn
+
+from qpass.graph.program import Program, Site
+from qpass.nn import PackedStore, QuantizedWeight
+from qpass.nn.boundary import rotate_input
+
+
+def lower(program: Program, model: nn.Module) -> None:
+    """`model` is the program's own copy or the user's original, so everything is found by name."""
+    stores = {site: _store(site) for site in program.sites}
+    quantized = {parameter for site in program.sites for parameter in site.parameters}
+    for parameter, names in program.names.items():
+        if parameter not in quantized:
+            # The copy's tensors may still share the user's memory.
+            model.get_parameter(names[0]).data = parameter.data.clone() if model is program.model else parameter.data
+    for site, store in stores.items():
+        _bind(site, store, model)
+    if model is not program.model:
+        for name, rotation in program.boundaries:
+            rotate_input(model.get_submodule(name), rotation)
+
+
+def _store(site: Site) -> PackedStore:
+    assert site.rounded is not None
+    store, site.rounded = PackedStore(site.rounded, site.weights[0].parameter.dtype), None
+    return store
+
+
+def _bind(site: Site, store: PackedStore, model: nn.Module) -> None:
+    start = 0
+    for weight in site.weights:
+        shape = weight.parameter.shape
+        outputs, experts = shape[-1 if weight.transposed else -2], shape[0] if len(shape) == 3 else 0
+        view = QuantizedWeight(store, start, outputs, weight.transposed, experts)
+        start = view.stop
+        for name in weight.names:
+            owner, attribute = _owner(model, name)
+            owner._parameters.pop(attribute, None)
+            vars(owner)[attribute] = view
+    # One owner, so that a state dict has the codes once.
+    owner, attribute = _owner(model, site.weights[0].names[0])
+    owner.add_module(f"{attribute}_store", store)
+
+
+def _owner(model: nn.Module, parameter_name: str) -> tuple[nn.Module, str]:
+    path, _, attribute = parameter_name.rpartition(".")
+    return model.get_submodule(path), attribute

@@ -1,0 +1,100 @@
+"""Insert an observer node before each site, and run the data through the graphs, a block of sites at a time."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor, fx
+
+from qpass import progress
+from qpass.graph.capture import Trace
+from qpass.graph.nodes import origin
+from qpass.graph.program import Program, Site
+from qpass.graph.replay import replay
+
+# The observers of one block take about this much. A model that fits in one block holds no activations at all.
+_BLOCK_BYTES = 2**30
+_BYTES_A_CHANNEL = 4096
+
+
+class Observer(Protocol):
+    def update(self, rows: Tensor) -> None: ...
+
+
+O = TypeVar("O", bound=Observer)  # noqa: E741
+
+
+def observed(program: Program, title: str, make_observer: Callable[[Site], O]) -> Iterator[tuple[Site, O | None]]:
+    """Each site with an observer that has seen all of its input, or None if no data reached it."""
+    observers: dict[Site, O] = {}
+
+    def feed(index: int, activation: Tensor, axis: int) -> None:
+        site = program.sites[index]
+        rows = activation.movedim(axis, -1).reshape(-1, site.width).to(site.transform.shift)
+        if not len(rows):
+            return
+        if rows.abs().max().isfinite():
+            if site not in observers:
+                observers[site] = make_observer(site)
+            observers[site].update(rows)
+        elif program.has_real_data:
+            raise ValueError(f"The calibration data gives NaN or infinity at the input of {site.name}")
+
+    blocks = _blocks(program.sites)
+    with _observer_nodes(program, feed) as nodes, progress.bar(title, 2 * len(blocks)) as advance:
+        traced = [(trace, call) for trace, call in program.traced_data if nodes[trace]]
+        runs = [replay(trace, call, program.device, next(reversed(nodes[trace]))) for trace, call in traced]
+        unfed = [dict(nodes[trace]) for trace, _ in traced]
+        for block in blocks:
+            for run, waiting in zip(runs, unfed, strict=True):
+                _run_until_fed(run, waiting, set(block))
+                advance(1 / len(runs))
+            for site in block:
+                yield site, observers.pop(site, None)
+                advance(1 / len(block))
+
+
+def _run_until_fed(run: Iterator[fx.Node], unfed: dict[fx.Node, Site], block: set[Site]) -> None:
+    last = next((node for node, site in reversed(unfed.items()) if site in block), None)
+    if last is None:
+        return
+    for node in run:
+        unfed.pop(node, None)
+        if node is last:
+            return
+    unfed.clear()
+
+
+def _blocks(sites: list[Site]) -> list[list[Site]]:
+    blocks: list[list[Site]] = [[]]
+    size = 0
+    for site in sites:
+        needs = site.width * (torch.float32.itemsize * site.width + _BYTES_A_CHANNEL)
+        if blocks[-1] and size + needs > _BLOCK_BYTES:
+            blocks.append([])
+            size = 0
+        blocks[-1].append(site)
+        size += needs
+    return blocks
+
+
+@contextlib.contextmanager
+def _observer_nodes(program: Program, feed: Callable[..., None]) -> Iterator[dict[Trace, dict[fx.Node, Site]]]:
+    """One node for each activation of each site, in the order that they run."""
+    inserted: dict[Trace, dict[fx.Node, Site]] = {trace: {} for trace, _ in program.traced_data}
+    for trace, nodes in inserted.items():
+        products = [(p, index) for index, site in enumerate(program.sites) for p in site.products.get(trace, ())]
+        seen = set()
+        for product, index in sorted(products, key=lambda pair: pair[0].node.meta["position"]):
+            if (key := (origin(product.input), index)) not in seen:
+                seen.add(key)
+                with trace.graph.inserting_before(product.node):
+                    node = trace.graph.call_function(feed, (index, product.input, product.input_axis))
+                nodes[node] = program.sites[index]
+    try:
+        yield inserted
+    finally:
+        for trace, nodes in inserted.items():
+            for node in nodes:
+                trace.graph.erase_node(node)

@@ -1,0 +1,69 @@
+"""Rotate each residual stream (QuaRot), with an explicit rotation at both ends. Keeps the model's output.
+
+Embeddings, the last norm and the head keep their basis; the hidden states between the ends do not.
+"""
+
+import contextlib
+
+from torch import Tensor
+
+from qpass.graph import checks
+from qpass.graph.channels import ChannelAnalysis
+from qpass.graph.nodes import Declined
+from qpass.graph.program import Program
+from qpass.graph.residual import Stream, norm_calls, stream_into
+from qpass.nn.boundary import rotate_input
+from qpass.numerics import hadamard
+
+_SMALLEST_BLOCK = 16
+
+
+def rotate_residual(program: Program) -> None:
+    if (trace := program.trace) is None:
+        return
+    analysis = ChannelAnalysis(program, trace)
+    norms = norm_calls(trace)
+    refusals = []
+    while norms:
+        try:
+            stream = stream_into(norms.pop(), trace, analysis, program.sites)
+            _rotate(program, stream)
+        except Declined as refusal:
+            refusals.append(refusal)
+            continue
+        norms = [call for call in norms if call.span.start < stream.entry.span.start]
+    if not program.boundaries:
+        program.notes.append(f"The residual stream is not rotated: {refusals[0] if refusals else 'none was found'}.")
+
+
+def _rotate(program: Program, stream: Stream) -> None:
+    rotation = hadamard.regular_rotation(hadamard.block_for(stream.width))
+    if len(rotation) < _SMALLEST_BLOCK:
+        raise Declined(f"no Hadamard block fits a width of {stream.width}")
+    with contextlib.ExitStack() as hooks:
+        with checks.keeping_function(program):
+            _fold(stream, rotation)
+            for end in (stream.entry, stream.exit):
+                hooks.enter_context(rotate_input(end.module, rotation))
+        hooks.pop_all()
+    program.boundaries += [(end.name, rotation) for end in (stream.entry, stream.exit)]
+    for site, _ in stream.readers:
+        program.rotated.update(site.parameters)
+        program.record(site.parameters, "rotation folded (residual stream)")
+
+
+def _fold(stream: Stream, rotation: Tensor) -> None:
+    def rotated(value: Tensor, axis: int = -1) -> Tensor:
+        return hadamard.multiply_blocks(value.detach().float(), rotation, axis)
+
+    for writer in stream.writers:
+        checks.apply({writer.parameter: rotated(writer.parameter + writer.offset, writer.axis) - writer.offset})
+    for site, fold in stream.readers:
+        # A gain does not commute with the rotation, so it moves into the weights that read the norm.
+        norm, *biases = fold.absorbers
+        gain = norm.parameter.detach().float() + norm.offset
+        checks.apply({norm.parameter: gain * 0 + 1 - norm.offset})
+        checks.apply({bias.parameter: rotated((bias.parameter + bias.offset) / gain) - bias.offset for bias in biases})
+        for weight in site.weights:
+            scaled = weight.parameter * (gain[:, None] if weight.transposed else gain)
+            checks.apply({weight.parameter: rotated(scaled, weight.input_axis)})

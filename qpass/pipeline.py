@@ -1,0 +1,40 @@
+"""The way of a model, as the list of its passes."""
+
+import torch
+from torch import nn
+
+from qpass.graph.program import Program
+from qpass.passes.capture import capture_data, capture_example
+from qpass.passes.find_sites import find_sites
+from qpass.passes.fold_scales import fold_scales
+from qpass.passes.lower import lower
+from qpass.passes.rotate_online import rotate_online
+from qpass.passes.rotate_residual import rotate_residual
+from qpass.passes.rotate_values import rotate_values
+from qpass.passes.round import round_sites
+from qpass.passes.smooth import smooth
+from qpass.passes.verify import verify_sites, verify_weights
+
+
+@torch.no_grad()
+def run(program: Program, destination: nn.Module) -> None:
+    """Only the last pass touches `destination`, so a refusal leaves it as it was."""
+    recipe = program.recipe
+    verify_weights(program)
+    capture_example(program)
+    if recipe.rotation == "folded":
+        find_sites(program)
+        rotate_residual(program)
+        rotate_values(program)
+        capture_example(program)  # The stream's ends have new nodes.
+    capture_data(program)
+    find_sites(program)
+    verify_sites(program)
+    if recipe.rotation:
+        rotate_online(program)
+    if recipe.smoothing is not None and program.data:
+        smooth(program)
+        if recipe.fold_scales:
+            fold_scales(program)
+    round_sites(program)
+    lower(program, destination)
