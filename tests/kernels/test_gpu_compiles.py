@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,8 @@ def every_launch(chip):
     if chip is not RTX_3090:
         # What those leave out: a static scale, no bias, two passes over a row, splits, tails, and sizes of one.
         yield from launches_for(chip, 32, 1024, 18_000, torch.float16, True, static=True)
+        yield from launches_for(chip, 16, 4096, 14336, torch.bfloat16, False)
+        yield from launches_for(chip, 1, 1, 1, torch.float32, True)
         yield from launches_for(chip, 2, 1, 1, torch.bfloat16, False)
 
 
@@ -69,6 +72,13 @@ def source_of(call):
     return ASTSource(call.kernel, signature, constants, hints)
 
 
+def spilled_bytes(cubin):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def compile_all():
     for chip in CHIPS.values():
         sources = {(source := source_of(call)).hash(): (source, call) for call in every_launch(chip)}
@@ -82,6 +92,7 @@ def compile_all():
                 "integer": call.arguments[0].dtype == torch.int8,
                 "warps": call.warps,
                 "shared": kernel.metadata.shared,
+                "spilled": spilled_bytes(kernel.asm["cubin"]),
                 "ttir": kernel.asm["ttir"],
                 "ptx": kernel.asm["ptx"],
             }
@@ -108,8 +119,9 @@ def narrow_products_in_addresses(ttir):
     return found
 
 
-def check_shared_memory(kernel):
+def check_it_fits(kernel):
     assert kernel["shared"] <= CHIPS[kernel["capability"]].shared_bytes, kernel["label"]
+    assert kernel["spilled"] == 0, kernel["label"]
 
 
 def check_offsets_are_64_bit(kernel):
@@ -130,7 +142,7 @@ def test_every_configuration_compiles_as_intended(compiled):
     for capability in (80, 90):
         assert {kernel["name"] for kernel in compiled if kernel["capability"] == capability} == names
     for kernel in compiled:
-        check_shared_memory(kernel)
+        check_it_fits(kernel)
         check_offsets_are_64_bit(kernel)
         if kernel["name"] == "gemm":
             check_tensor_cores(kernel)

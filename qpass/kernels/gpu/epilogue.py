@@ -18,13 +18,14 @@ def store_outputs(
     start: tl.tensor,
     outputs: tl.tensor,
 ) -> None:
-    """The last lines of `reference.linear`, in their order. `row` and `column` are int64, and broadcast to `sums`."""
+    """The last lines of `reference.linear`. `row` and `column` are int64, and broadcast to `sums`."""
     has_row, has_column = row < rows, column < outputs
-    step = tl.load(row_scale + row, has_row) * tl.load(scale + start + column, has_column)
+    # One scale after the other: Triton would pass a tile of their products through shared memory, and spill.
+    product = sums.to(tl.float32) * tl.load(scale + start + column, has_column) * tl.load(row_scale + row, has_row)
     added = tl.load(offset + start + column, has_column)
     if bias is not None:
         added += tl.load(bias + column, has_column).to(tl.float32)
-    tl.store(out + row * outputs + column, sums.to(tl.float32) * step + added, has_row & has_column)
+    tl.store(out + row * outputs + column, product + added, has_row & has_column)
 
 
 @triton.jit(do_not_specialize=["rows", "start"])

@@ -29,15 +29,16 @@ def gemv(
     RUN: tl.constexpr = 128 // prepared.dtype.element_ty.primitive_bitwidth
     column = tl.program_id(0).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
     row = tl.program_id(1).to(tl.int64)
-    code_rows = codes + (start + tl.minimum(column, outputs - 1))[:, None, None] * PADDED
-    lane = tl.arange(0, DEPTH // RUN).to(tl.int64)[None, :, None] * RUN + tl.arange(0, RUN)
+    code_rows = codes + (start + tl.minimum(column, outputs - 1))[:, None] * PADDED
 
     sums = tl.zeros((OUTPUTS, DEPTH // RUN), tl.int32 if INTEGER else tl.float32)
     for first in range(0, PADDED, DEPTH):
-        channel = first + lane
+        # Both loads then give a thread the same channels, and nothing passes through shared memory.
+        channel = tl.max_contiguous(first + tl.arange(0, DEPTH), RUN)[None, :]
         weights = load_channels(code_rows, channel, PADDED, DEPTH)
         values = load_channels(prepared + row * PADDED, channel, PADDED, DEPTH)
         if not INTEGER:
             weights = widened(weights)
-        sums += tl.sum(weights.to(sums.dtype) * values.to(sums.dtype), 2)
+        products = weights.to(sums.dtype) * values.to(sums.dtype)
+        sums += tl.sum(tl.reshape(products, (OUTPUTS, DEPTH // RUN, RUN)), 2)
     store_outputs(tl.sum(sums, 1), row, column, row_scale, scale, offset, bias, out, rows, start, outputs)

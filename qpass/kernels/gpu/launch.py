@@ -32,7 +32,7 @@ class Launch(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        # A fused multiply-add rounds once where the twin rounds twice.
+        # Left to fuse multiplications and additions, the compiler could round a row differently in each kernel.
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
 
 

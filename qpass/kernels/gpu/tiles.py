@@ -13,6 +13,11 @@ class Chip(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most that one program can have
 
+    @property
+    def holds_step_in_registers(self) -> bool:
+        """Only data-centre chips from Hopper on multiply straight from shared memory."""
+        return not 90 <= self.capability < 120
+
 
 A100 = Chip(80, 108, 163 * 1024)
 H100 = Chip(90, 132, 227 * 1024)
@@ -57,6 +62,8 @@ TABLES: dict[torch.dtype, dict[float, Tile]] = {
     },
 }
 
+# A warp with this many sums has no registers left to hold a step, and spills.
+_CROWDED_WARP = 64 * 64
 _MOST_SPLITS = 8
 # A split costs a launch, which a program with fewer channels than this does not earn back.
 _SHORTEST_SPLIT = 2048
@@ -76,6 +83,8 @@ def chip_of(device: torch.device) -> Chip:
 def choose(rows: int, outputs: int, padded: int, dtype: torch.dtype, chip: Chip) -> Tile:
     """The table's tile, fitted to the width and the chip, and split where it would leave half the chip idle."""
     tile = next(tile for most, tile in TABLES[dtype].items() if rows <= most)
+    if chip.holds_step_in_registers and tile.rows * tile.outputs >= _CROWDED_WARP * tile.warps:
+        tile = tile._replace(rows=128, outputs=128, warps=8)
     tile = tile._replace(depth=min(tile.depth, max(triton.next_power_of_2(padded), _SHALLOWEST)))
     if tile.rows == 1:
         return tile
@@ -90,5 +99,4 @@ def tile_count(tile: Tile, rows: int, outputs: int) -> int:
 def most_stages(tile: Tile, dtype: torch.dtype, chip: Chip) -> int:
     """How many of the GEMM's steps fit in shared memory."""
     buffers = chip.shared_bytes // (tile.depth * (tile.outputs + tile.rows * dtype.itemsize))
-    # Only data-centre chips from Hopper on multiply straight from shared memory. The rest hold a step in registers.
-    return buffers if 90 <= chip.capability < 120 else buffers + 1
+    return buffers + chip.holds_step_in_registers
