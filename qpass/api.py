@@ -73,6 +73,20 @@ def evaluate(
     return compare(model, reference, calls_from(data, "data", plain, adapter, tokenizer), adapter)
 
 
+def export_onnx(model: nn.Module, path: str | os.PathLike[str], example_inputs: Any = None) -> None:
+    """Write a quantized model as a float32 QDQ graph with free batch and length. After an error, `path` is as it was.
+
+    Args:
+        path: the file to write. Weights above 2 GB go beside it, in `<path>.data`.
+        example_inputs: one small batch to trace, where none can be inferred.
+    """
+    from qpass.exporters.onnx import export  # Its libraries are an extra.
+
+    model = _uncompiled(model)
+    adapter = adapter_for(model)
+    export(model, path, _example(example_inputs, model, adapter), adapter)
+
+
 def _example(example_inputs: Any, model: nn.Module, adapter: Adapter) -> Call | None:
     return None if example_inputs is None else adapter.prepare(model, as_call(example_inputs, "example_inputs", model))
 

@@ -54,6 +54,10 @@ class Adapter:
         """A user's batch, as it should be run."""
         return call
 
+    def for_export(self, model: nn.Module, example: Call) -> Call:
+        """The example with the inputs and outputs that an exported graph should have."""
+        return example
+
     def context_length(self, model: nn.Module) -> int | None:
         """The most tokens that the model takes at once, if known."""
         return None

@@ -60,6 +60,12 @@ class TransformersAdapter(Adapter):
             inputs |= _decoder_inputs(model, inputs, labels)
         return Call((), inputs | _accepted(model, use_cache=False))
 
+    def for_export(self, model: Any, example: Call) -> Call:
+        inputs = {name: value for name, value in example.kwargs.items() if name != "output_hidden_states"}
+        if "input_ids" in inputs and inputs.get("attention_mask") is None:
+            inputs |= _accepted(model, attention_mask=torch.ones_like(inputs["input_ids"]))
+        return Call((), inputs | _accepted(model, return_dict=True))
+
     def context_length(self, model: Any) -> int | None:
         length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         # Some encoders number their positions from 2.

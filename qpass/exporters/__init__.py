@@ -1,0 +1,1 @@
+"""From a quantized model to files that other runtimes read."""

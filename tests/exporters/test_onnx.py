@@ -1,0 +1,275 @@
+import copy
+import sys
+from collections import Counter
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+from torch import nn
+
+import qpass
+from qpass.exporters.inputs import remember_inputs
+from qpass.exporters.onnx import files
+from qpass.graph.adapter import Call
+from tests import models
+from tests.models import relative_error
+
+PLAIN = {"smoothing": None, "rotation": None}
+
+
+class Exported:
+    """A checked file in onnxruntime, with its default optimizations."""
+
+    def __init__(self, path):
+        onnx.checker.check_model(path, full_check=True)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.optimized_model_filepath = f"{path}.optimized"
+        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        self.graph = onnx.load(path).graph
+        self.optimized = onnx.load(options.optimized_model_filepath, "protobuf", load_external_data=False).graph
+        self.inputs = {value.name: value.shape for value in self.session.get_inputs()}
+        self.outputs = [value.name for value in self.session.get_outputs()]
+
+    def __call__(self, *tensors):
+        feed = {name: tensor.numpy() for name, tensor in zip(self.inputs, tensors, strict=True)}
+        return torch.from_numpy(self.session.run(None, feed)[0])
+
+    def code_shapes(self):
+        tensors = self.graph.initializer
+        return [tuple(t.dims) for t in tensors if t.data_type == onnx.TensorProto.UINT8 and len(t.dims) == 2]
+
+    def assert_integer_products(self, count):
+        operators = Counter(node.op_type for node in self.optimized.node)
+        assert operators["MatMulIntegerToFloat"] == count
+        assert operators["DequantizeLinear"] == operators["MatMulNBits"] == 0
+        constants = {tensor.name for tensor in self.optimized.initializer}
+        assert not [node.op_type for node in self.optimized.node if constants.issuperset(node.input)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.onnx"
+
+
+@pytest.fixture
+def export(path):
+    def run(model, example_inputs=None):
+        qpass.export_onnx(model, path, example_inputs)
+        return Exported(path)
+
+    return run
+
+
+def quantize_text(model, recipe, target):
+    calibration = models.text_batches(2) if recipe == "w8a8-static" else None
+    return qpass.quantize(model, recipe, calibration=calibration, target=target)
+
+
+def assert_same_rows(actual, expected):
+    """The runtimes' floats differ in the last bit, which now and then moves a code."""
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.median() < 1e-5
+    assert errors.max() < 0.03
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe", "target", "sites"),
+    [
+        ("llama", "w8a8", "onnx", 9),
+        ("llama", "w8a8", "torch", 9),
+        ("llama", "w8a8-static", "onnx", 9),
+        ("llama", "w8a16", "onnx", 9),
+        ("gpt2", "w8a8", "onnx", 9),
+        ("gpt2", "w8a8-static", "torch", 9),
+        ("bert", "w8a8", "torch", 10),
+        ("bert", "w8a8-static", "onnx", 10),
+    ],
+)
+def test_text_models(export, family, recipe, target, sites):
+    model = models.tiny(family)
+    quantized = quantize_text(model, recipe, target)
+    exported = export(quantized)
+
+    assert exported.inputs == {"input_ids": ["batch", "length"], "attention_mask": ["batch", "length"]}
+    assert exported.outputs == ["logits"]
+    exported.assert_integer_products(0 if recipe == "w8a16" else sites)
+    assert len(exported.code_shapes()) == sites
+    tables = [t.data_type for t in exported.graph.initializer if sorted(t.dims) == [64, models.VOCABULARY]]
+    assert tables == [onnx.TensorProto.UINT8]
+
+    tolerance = {"w8a8": 0.04, "w8a8-static": 0.1, "w8a16": 0.02}[recipe]
+    padded = torch.ones(4, 19, dtype=torch.int64)
+    padded[0, :7] = padded[1, 11:] = 0
+    for mask in (padded, torch.ones(5, 1, dtype=torch.int64), torch.ones(1, 5, dtype=torch.int64)):
+        ids, real = models.tokens(*mask.shape, seed=1), mask.bool()
+        actual = exported(ids, mask)
+        assert actual.isfinite().all()
+        assert_same_rows(actual[real], models.logits(quantized, ids, attention_mask=mask)[real])
+        assert relative_error(actual[real], models.logits(model, ids, attention_mask=mask)[real]) < tolerance
+
+
+def test_hand_written_transformer_from_an_example_of_one_token(export):
+    model = models.randomized(models.OwnTransformer())
+    quantized = qpass.quantize(model, calibration=models.text_batches(2), target="onnx")
+    exported = export(quantized, models.tokens(1, 1))
+
+    assert exported.inputs == {"ids": ["batch", "length"]}
+    exported.assert_integer_products(9)
+    ids = models.tokens(5, 9)
+    assert_same_rows(exported(ids), models.logits(quantized, ids))
+    assert relative_error(exported(ids), models.logits(model, ids)) < 0.05
+
+
+@pytest.mark.parametrize("recipe", ["w8a8", "w8a8-static", "w8a16"])
+def test_sequential_of_odd_widths(export, recipe):
+    model = models.mlp(100, 33, 1, 7)
+    quantized = qpass.quantize(model, recipe, calibration=[models.uneven_rows(256, 100)])
+    exported = export(quantized, models.uneven_rows(1, 100))
+
+    assert exported.inputs == {"input": ["batch", 100]}
+    exported.assert_integer_products(0 if recipe == "w8a16" else 3)
+    rows = models.uneven_rows(17, 100, seed=1)
+    rows[3] = 0
+    assert_same_rows(exported(rows), models.logits(quantized, rows))
+    assert relative_error(exported(rows), models.logits(model, rows)) < 0.05
+    assert exported(rows[:0]).shape == (0, 7)
+
+
+def test_rows_are_not_coupled_and_an_identity_transform_leaves_no_nodes(export):
+    model = models.mlp(100, 24)
+    rows = torch.randn(1, 100) * torch.tensor([[1.0], [1000.0], [0.0]])
+    exported = export(qpass.quantize(model, qpass.Recipe(**PLAIN)), rows)
+
+    assert torch.equal(exported(rows)[:1], exported(rows[:1]))
+    assert torch.equal(exported(rows)[2], model[0].bias)
+    assert {node.op_type for node in exported.graph.node if "input" in node.input} == {"Abs", "Div"}
+
+
+def test_the_largest_codes_do_not_saturate(export):
+    model = nn.Linear(512, 32, bias=False)
+    nn.init.ones_(model.weight)
+    rows = torch.ones(17, 512)
+    exported = export(qpass.quantize(model, qpass.Recipe(**PLAIN)), rows)
+
+    exported.assert_integer_products(1)
+    torch.testing.assert_close(exported(rows), torch.full((17, 32), 512.0))
+    torch.testing.assert_close(exported(-rows[:1]), torch.full((1, 32), -512.0))
+
+
+@pytest.mark.parametrize("activations", ["dynamic", "static"])
+def test_a_bias_beyond_int32_survives(export, activations):
+    model, rows = nn.Linear(32, 8), 1e-4 * torch.randn(64, 32)
+    model.weight.data *= 1e-4
+    quantized = qpass.quantize(model, qpass.Recipe(activations=activations, **PLAIN), calibration=[rows])
+    exported = export(quantized, rows)
+
+    exported.assert_integer_products(1)
+    torch.testing.assert_close(exported(rows), models.logits(model, rows))
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(32, 32, bias=False)
+
+    def forward(self, x, gain=1.0):
+        once = self.layer(x) + x
+        return {"twice": gain * self.layer(once), "x": once}
+
+
+def test_a_layer_called_twice_into_a_residual_add(export):
+    rows = torch.randn(64, 32)
+    quantized = qpass.quantize(Residual(), qpass.Recipe(activations="static", **PLAIN), calibration=[rows])
+    exported = export(quantized, {"x": rows, "gain": 3.0})
+
+    assert (list(exported.inputs), exported.outputs) == (["x"], ["twice", "output_x"])
+    assert exported.code_shapes() == [(32, 32)]
+    exported.assert_integer_products(2)
+    assert_same_rows(exported(rows), quantized(rows, 3.0)["twice"])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_exports_in_float32_and_the_model_is_unchanged(export, dtype):
+    model = nn.Sequential(nn.LayerNorm(48), nn.Dropout(), *models.mlp(48, 32, 8)).to(dtype)
+    quantized = qpass.quantize(model).train()
+    before = copy.deepcopy(quantized.state_dict())
+    rows = torch.randn(9, 48)
+    exported = export(quantized, rows.to(dtype))
+
+    assert quantized.training
+    torch.testing.assert_close(quantized.state_dict(), before, rtol=0, atol=0)
+    assert_same_rows(exported(rows), models.logits(quantized.float().eval(), rows))
+
+
+def test_remembered_inputs_hold_no_values(export):
+    quantized, rows = qpass.quantize(models.mlp(16, 4)), torch.randn(3, 16)
+    remember_inputs(quantized, Call((rows,), {}))
+
+    assert [tensor.is_meta for tensor in quantized._qpass_inputs.tensors()] == [True]
+    assert_same_rows(export(copy.deepcopy(quantized))(rows), models.logits(quantized, rows))
+
+
+def test_a_large_model_has_external_data_and_a_failure_keeps_the_earlier_files(path, monkeypatch):
+    monkeypatch.setattr(files, "LARGEST_INLINE_BYTES", 1000)
+    first, second, rows = qpass.quantize(models.mlp(64, 64)), qpass.quantize(models.mlp(64, 32)), torch.randn(4, 64)
+    qpass.export_onnx(first, path, rows)
+    earlier = {file.name: file.read_bytes() for file in path.parent.iterdir()}
+    assert earlier.keys() == {"model.onnx", "model.onnx.data"}
+    assert len(earlier["model.onnx.data"]) >= 64 * 64
+    assert __file__.encode() not in earlier["model.onnx"] and b"site-packages" not in earlier["model.onnx"]
+
+    def failing_at_the_last_step(source, destination, replace=Path.replace):
+        if destination == path:
+            raise OSError("The disk is full")
+        return replace(source, destination)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is full"):
+        patch.setattr(Path, "replace", failing_at_the_last_step)
+        qpass.export_onnx(second, path, rows)
+    assert {file.name: file.read_bytes() for file in path.parent.iterdir()} == earlier
+
+    qpass.export_onnx(second, path, rows)
+    assert_same_rows(Exported(path)(rows), models.logits(second, rows))
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) if x.sum() > 0 else -super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "example", "message"),
+    [
+        (lambda: models.mlp(16, 4), torch.ones(2, 16), "no quantized layer"),
+        (lambda: qpass.quantize(models.mlp(16, 4), qpass.Recipe(weight_bits=None)), torch.ones(2, 16), "weight_bits"),
+        (lambda: qpass.quantize(models.tiny("mixtral")), None, r"layers\.0\..*stack of experts"),
+        (lambda: qpass.quantize(models.mlp(16, 4)), None, "pass example_inputs="),
+        (lambda: qpass.quantize(models.mlp(16, 4)), torch.ones(2, 5), "does not run on example_inputs=.*16 input"),
+        (lambda: qpass.quantize(Branching(16, 4), example_inputs=torch.ones(2, 16)), torch.ones(2, 16), "one graph"),
+    ],
+    ids=["float", "unrounded", "experts", "no example", "wrong example", "branching"],
+)
+def test_refusals_name_the_cause_and_write_nothing(path, make, example, message):
+    model = make()
+    with pytest.raises(ValueError, match=message):
+        qpass.export_onnx(model, path, example)
+    assert not list(path.parent.iterdir())
+
+
+def test_a_bad_path_is_refused(tmp_path):
+    quantized = qpass.quantize(models.mlp(16, 4))
+    with pytest.raises(IsADirectoryError, match="name of a file"):
+        qpass.export_onnx(quantized, tmp_path)
+    with pytest.raises(FileNotFoundError, match="missing does not exist"):
+        qpass.export_onnx(quantized, tmp_path / "missing" / "model.onnx")
+
+
+def test_a_missing_library_names_the_extra(path, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("qpass.exporters.onnx")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "onnx_ir", None)
+    with pytest.raises(ModuleNotFoundError, match="needs onnx_ir: install qpass with its 'onnx' extra"):
+        qpass.export_onnx(qpass.quantize(models.mlp(16, 4)), path)
