@@ -12,7 +12,7 @@ from qpass.evidence.evaluate import Evaluation, compare
 from qpass.evidence.summary import Summary, attach_record, stored_bytes, summarize
 from qpass.graph.adapter import Adapter, Call
 from qpass.graph.batches import as_call, calls_from
-from qpass.graph.setup import start_program
+from qpass.graph.setup import private_copy, start_program
 from qpass.integrations import adapter_for
 from qpass.recipe import Recipe, Target, resolve
 
@@ -51,7 +51,7 @@ def quantize(
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         place = None if device is None else torch.device(device)
         program = start_program(model, adapter, recipe, example, data, patterns, place)
-        result: Any = model if inplace else program.model
+        result: Any = model if inplace else private_copy(model)
         float_bytes = stored_bytes(model)
         pipeline.run(program, result)
     attach_record(program, result, float_bytes)

@@ -44,7 +44,8 @@ def kernel_for(codes: Tensor) -> Kernel:
 
 @functools.cache
 def _triton_serves(device: torch.device) -> bool:
-    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability(device) >= (8, 0)
+    has_triton = importlib.util.find_spec("triton") is not None
+    return has_triton and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @functools.cache
@@ -90,6 +91,7 @@ def _linear(x: Tensor, bias: Tensor | None, start: int, stop: int, *site: Any) -
 
 @torch.library.register_fake("qpass::linear")
 def _linear_fake(x: Tensor, bias: Tensor | None, start: int, stop: int, *site: Any) -> Tensor:
+    torch._check(x.shape[-1] == Operands(*site).shift.shape[0])  # So that a trace fixes the width.
     return x.new_empty(*x.shape[:-1], stop - start)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from qpass.graph.capture import Trace
 from qpass.graph.nodes import describe, is_copy, keeps_rows, name_of, operand, parameter_of
@@ -22,6 +22,15 @@ class Product:
     transposed: bool  # The parameter is stored [inputs, outputs].
     is_whole: bool  # It multiplies by all of a single matrix, not by a slice or an expert.
     input_axis: int = -1
+    experts: int | fx.Node | None = None  # Which of a stack it uses: one, some indices, or where each one's rows end.
+
+    def experts_used(self, value: int | Tensor | None) -> list[int]:
+        """From the value that `experts` took in a run."""
+        if not isinstance(value, Tensor):
+            return list(range(len(self.weight))) if value is None else [value]
+        if name_of(self.node) in _GROUPED_PRODUCTS:
+            value = value.diff(prepend=value.new_zeros(1)).nonzero()
+        return value.flatten().tolist()
 
 
 @dataclass
@@ -102,7 +111,16 @@ def _as_product(node: fx.Node, view: fx.Node, weight: nn.Parameter, flipped: boo
         and (len(x.meta["shape"]), x.meta["shape"][0]) != (3, shape[0])
     ):
         return None
-    return Product(node, x, bias, weight, transposed, is_whole and axis == -1, axis)  # type: ignore[arg-type]
+    experts = None if weight.ndim == 2 else _selector(node, view)
+    return Product(node, x, bias, weight, transposed, is_whole and axis == -1, axis, experts)  # type: ignore[arg-type]
+
+
+def _selector(product: fx.Node, view: fx.Node) -> int | fx.Node | None:
+    if name_of(product) in _GROUPED_PRODUCTS:
+        return operand(product, 2)
+    while name_of(view) not in ("select", "index", "get_attr"):
+        view = operand(view, 0)
+    return operand(view, 1)[0] if name_of(view) == "index" else operand(view, 2)
 
 
 def routes(node: fx.Node) -> bool:

@@ -39,6 +39,7 @@ class Site:
     products: dict[Trace, list[Product]]
     transform: Transform
     smoothing: Tensor | None = None  # The part of the transform's scales that a producer could take over.
+    experts_reached: set[int] = field(default_factory=set)
     rounded: Operands | None = None
 
     @property

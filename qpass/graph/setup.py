@@ -37,7 +37,7 @@ def start_program(
     program.example = example or inferred or next(iter(data), None)
     if not data and recipe.smoothing is not None:
         program.data = adapter.stand_in_data(model) if inferred else []
-        source = "smoothing comes from random tokens" if program.data else "nothing is smoothed"
+        source = "smoothing comes from random input" if program.data else "nothing is smoothed"
         program.notes.append(f"No calibration data: {source}, and weights are rounded to nearest.")
     if program.example is None:
         program.notes.append(

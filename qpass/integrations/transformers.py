@@ -9,10 +9,9 @@ from torch import Tensor
 
 from qpass.graph.adapter import Adapter, Call, Path, device_of
 
-import os
 
 _EXAMPLE_SHAPE = (2, 7)
-_STAND_IN_SHAPE = (int(os.environ.get("SB", 8)), int(os.environ.get("ST", 128)))
+_STAND_IN_SHAPE = (8, 128)
 _IGNORED_LABEL = -100
 
 
@@ -42,7 +41,7 @@ class TransformersAdapter(Adapter):
 
     def stand_in_data(self, model: Any) -> list[Call]:
         if model.main_input_name != "input_ids":
-            return []
+            return list(filter(None, [self.example(model)]))
         rows, length = _STAND_IN_SHAPE
         tokens = _random_tokens(model, (rows, min(length, self.context_length(model) or length)))
         return [self.prepare(model, Call((row[None],), {})) for row in tokens]
@@ -99,8 +98,7 @@ def _random_tokens(model: Any, shape: tuple[int, int]) -> Tensor:
     """By Zipf's law, since vocabularies tend to list common tokens first."""
     config = model.config.get_text_config()
     uniform = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-    common = min(int(os.environ.get("COMMON", 100)), config.vocab_size)
-    tokens = (common * ((config.vocab_size / common + 1) ** uniform - 1)).long().clamp(max=config.vocab_size - 1)
+    tokens = (config.vocab_size**uniform).long() - 1
     padding = getattr(config, "pad_token_id", None)
     return tokens if padding is None else torch.where(tokens == padding, (padding + 1) % config.vocab_size, tokens)
 

@@ -21,6 +21,9 @@ def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         handler = _grouped_mm  # A library's own operator, with the arguments of torch's.
     if handler is not None and (result := handler(*args, **kwargs)) is not None:
         return result
+    name = getattr(func, "__name__", "")
+    if (name.endswith("_") and not name.endswith("__") and args and _is_packed(args[0])) or _is_packed(kwargs.get("out")):
+        raise TypeError(f"A quantized weight cannot be changed in place, as {name!r} would")
     args, kwargs = pytree.tree_map(lambda value: value.dequantize() if _is_packed(value) else value, (args, kwargs))
     return func(*args, **kwargs)
 
@@ -83,7 +86,7 @@ def _grouped_mm(input: Any, weight: Any, offs: Tensor | None = None, **rest: Any
     return _by_expert(input, weight, torch.searchsorted(offs, rows, right=True))
 
 
-def _embedding(input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, **rest: Any) -> Tensor | None:
+def _embedding(input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *rest: Any, **_: Any) -> Tensor | None:
     return weight.look_up(input) if max_norm is None and _is_matrix(weight, transposed=False) else None
 
 

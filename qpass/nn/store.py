@@ -65,11 +65,17 @@ class PackedStore(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "codes"] = self.plain_codes()
+        destination[prefix + "form"] = self._form()
+
+    def _form(self) -> Tensor:
+        return torch.tensor([self.block, self.rounds_input], dtype=torch.int32, device=self.codes.device)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name, held in self.named_buffers(prefix.rstrip(".")):
             if name in state and state[name].dtype != held.dtype:
                 raise TypeError(f"{name} must be {held.dtype}, but the state dict has {state[name].dtype}")
+        if (form := state.pop(prefix + "form", None)) is not None and form.tolist() != self._form().tolist():
+            raise ValueError(f"{prefix.rstrip('.')} was saved from a model with another recipe or target")
         self.codes = self.plain_codes()
         try:
             super()._load_from_state_dict(state, prefix, *rest)

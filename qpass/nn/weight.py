@@ -94,6 +94,14 @@ class QuantizedWeight:
             return self._view(cast=target.dtype)
         return self.dequantize().to(*args, **kwargs)
 
+    def contiguous(self) -> "QuantizedWeight":
+        return self
+
+    detach = contiguous
+
+    def type_as(self, other: Tensor) -> Any:
+        return self.to(other)
+
     def float(self) -> "QuantizedWeight":
         return self._view(cast=torch.float32)
 

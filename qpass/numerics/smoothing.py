@@ -9,7 +9,7 @@ _FLOOR = 0.1
 
 def channel_scales(activation_size: Tensor, weight_size: Tensor, strength: float, rows_seen: int) -> Tensor:
     """What to divide each input channel by. At strength 1 the activations come out level; at 0, the weights."""
-    floor = max(_FLOOR, rows_seen**-0.5)
+    floor = max(_FLOOR, 3 / rows_seen**0.5)  # A few rows say little about any one channel.
     logs = strength * _floored(activation_size, floor).log() - (1 - strength) * _floored(weight_size, _FLOOR).log()
     return (logs - logs.mean()).exp()
 

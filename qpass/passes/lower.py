@@ -8,18 +8,17 @@ from qpass.nn.boundary import rotate_input
 
 
 def lower(program: Program, model: nn.Module) -> None:
-    """`model` is the program's own copy or the user's original, so everything is found by name."""
+    """`model` has the structure of the program's, but no pass has run or changed it, so everything is found by name."""
     stores = {site: _store(site) for site in program.sites}
     quantized = {parameter for site in program.sites for parameter in site.parameters}
-    for parameter, names in program.names.items():
-        if parameter not in quantized:
-            # The copy's tensors may still share the user's memory.
-            model.get_parameter(names[0]).data = parameter.data.clone() if model is program.model else parameter.data
+    # Cloned, since they may still share the user's memory.
+    floats = {names[0]: p.data.clone() for p, names in program.names.items() if p not in quantized}
+    for name, value in floats.items():
+        model.get_parameter(name).data = value
     for site, store in stores.items():
         _bind(site, store, model)
-    if model is not program.model:
-        for name, rotation in program.boundaries:
-            rotate_input(model.get_submodule(name), rotation)
+    for name, rotation in program.boundaries:
+        rotate_input(model.get_submodule(name), rotation)
 
 
 def _store(site: Site) -> PackedStore:

@@ -1,6 +1,7 @@
 """Insert an observer node before each site, and run the data through the graphs, a block of sites at a time."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeVar
 
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 from qpass import progress
 from qpass.graph.capture import Trace
 from qpass.graph.nodes import origin
+from qpass.graph.products import Product
 from qpass.graph.program import Program, Site
 from qpass.graph.replay import replay
 
@@ -29,11 +31,12 @@ def observed(program: Program, title: str, make_observer: Callable[[Site], O]) -
     """Each site with an observer that has seen all of its input, or None if no data reached it."""
     observers: dict[Site, O] = {}
 
-    def feed(index: int, activation: Tensor, axis: int) -> None:
-        site = program.sites[index]
-        rows = activation.movedim(axis, -1).reshape(-1, site.width).to(site.transform.shift)
+    def feed(site: Site, product: Product, activation: Tensor, experts: int | Tensor | None) -> None:
+        rows = activation.movedim(product.input_axis, -1).reshape(-1, site.width).to(site.transform.shift)
         if not len(rows):
             return
+        if product.weight.ndim == 3:
+            site.experts_reached.update(product.experts_used(experts))
         if rows.abs().max().isfinite():
             if site not in observers:
                 observers[site] = make_observer(site)
@@ -84,14 +87,14 @@ def _observer_nodes(program: Program, feed: Callable[..., None]) -> Iterator[dic
     """One node for each activation of each site, in the order that they run."""
     inserted: dict[Trace, dict[fx.Node, Site]] = {trace: {} for trace, _ in program.traced_data}
     for trace, nodes in inserted.items():
-        products = [(p, index) for index, site in enumerate(program.sites) for p in site.products.get(trace, ())]
+        products = [(product, site) for site in program.sites for product in site.products.get(trace, ())]
         seen = set()
-        for product, index in sorted(products, key=lambda pair: pair[0].node.meta["position"]):
-            if (key := (origin(product.input), index)) not in seen:
+        for product, site in sorted(products, key=lambda pair: pair[0].node.meta["position"]):
+            if (key := (origin(product.input), product.experts, site)) not in seen:
                 seen.add(key)
+                observer, operands = functools.partial(feed, site, product), (product.input, product.experts)
                 with trace.graph.inserting_before(product.node):
-                    node = trace.graph.call_function(feed, (index, product.input, product.input_axis))
-                nodes[node] = program.sites[index]
+                    nodes[trace.graph.create_node("call_function", observer, operands, name="observer")] = site
     try:
         yield inserted
     finally:

@@ -38,12 +38,20 @@ def round_sites(program: Program) -> None:
     recipe = program.recipe
     if recipe.rounding == "gptq" or recipe.activations == "static":
         for site, observer in observed(program, "Rounding", lambda site: _RoundingObserver(site, recipe)):
-            if observer is None:
-                program.remark(site.parameters, "no calibration data reached it")
+            _remark_on_reach(site, observer is not None, program)
             _round(site, observer, program)
     else:
         for site in progress.track("Rounding", program.sites):
             _round(site, None, program)
+
+
+def _remark_on_reach(site: Site, is_reached: bool, program: Program) -> None:
+    if not is_reached:
+        program.remark(site.parameters, "no calibration data reached it")
+        return
+    for stack in (parameter for parameter in site.parameters if parameter.ndim == 3):
+        if missed := sorted(set(range(len(stack))) - site.experts_reached):
+            program.remark([stack], f"no calibration data reached experts {missed}, which take the others' scales")
 
 
 def _round(site: Site, observer: _RoundingObserver | None, program: Program) -> None:
@@ -55,10 +63,10 @@ def _round(site: Site, observer: _RoundingObserver | None, program: Program) -> 
     else:
         scale = int8.row_scales(weight)
         codes = _codes(site, weight, scale, observer.hessian if observer else None, program).to(torch.int8)
-    tensors = codes, scale.flatten(), offset, transform.shift, transform.multiplier, input_scale
     home = site.weights[0].parameter.device
-    placed = [None if tensor is None else tensor.to(home) for tensor in tensors]
-    site.rounded = Operands(*placed, transform.block, program.recipe.activations != "float")
+    tensors = codes.to(home), scale.flatten().to(home), offset.to(home), *transform.to(home)[:2]
+    input_scale = None if input_scale is None else input_scale.to(home)
+    site.rounded = Operands(*tensors, input_scale, transform.block, program.recipe.activations != "float")
 
 
 def _codes(site: Site, weight: Tensor, scale: Tensor, hessian: Hessian | None, program: Program) -> Tensor:
