@@ -26,6 +26,7 @@ class Exported:
         onnx.checker.check_model(path, full_check=True)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
+        options.log_severity_level = 3
         options.optimized_model_filepath = f"{path}.optimized"
         self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         self.graph = onnx.load(path).graph
@@ -235,6 +236,11 @@ def test_a_large_model_has_external_data_and_a_failure_keeps_the_earlier_files(p
     assert_same_rows(Exported(path)(rows), models.logits(second, rows))
 
 
+class Spectrum(nn.Linear):
+    def forward(self, x):
+        return torch.linalg.eigvalsh(super().forward(x))
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         return super().forward(x) if x.sum() > 0 else -super().forward(x)
@@ -249,8 +255,9 @@ class Branching(nn.Linear):
         (lambda: qpass.quantize(models.mlp(16, 4)), None, "pass example_inputs="),
         (lambda: qpass.quantize(models.mlp(16, 4)), torch.ones(2, 5), "does not run on example_inputs=.*16 input"),
         (lambda: qpass.quantize(Branching(16, 4), example_inputs=torch.ones(2, 16)), torch.ones(2, 16), "one graph"),
+        (lambda: qpass.quantize(Spectrum(4, 4), example_inputs=torch.eye(4)), torch.eye(4), "no ONNX form.*eig"),
     ],
-    ids=["float", "unrounded", "experts", "no example", "wrong example", "branching"],
+    ids=["float", "unrounded", "experts", "no example", "wrong example", "branching", "unknown operator"],
 )
 def test_refusals_name_the_cause_and_write_nothing(path, make, example, message):
     model = make()

@@ -31,7 +31,15 @@ def export(model: nn.Module, path: str | os.PathLike[str], example: Call | None,
         traced = trace(model, example, adapter)
         fuse_sites(traced.program.graph)
         traced.program.graph_module.recompile()
-        save(convert(traced), destination)
+        try:
+            converted = convert(traced)
+        except torch.onnx.OnnxExporterError as error:
+            raise ValueError(f"This model has no ONNX form: {_first_cause(error)}") from error
+    save(converted, destination)
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _first_cause(error.__cause__)
 
 
 def _require_onnx_form(model: nn.Module) -> None:

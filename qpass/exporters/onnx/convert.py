@@ -23,13 +23,9 @@ def convert(traced: Traced) -> ir.Model:
         verbose=False,
     )
     assert program is not None
-    onnxscript.optimizer.optimize_ir(program.model, should_fold=_should_fold)
+    _tidy(program.model)
     _name_axes(program.model.graph)
-    tidy = ir.passes.Sequential(
-        common.DeduplicateHashedInitializersPass(),  # Each use of a weight brought its own copy.
-        common.ClearMetadataAndDocStringPass(),  # It has stack traces, with the user's paths.
-    )
-    return tidy(program.model).model
+    return program.model
 
 
 def _translations(traced: Traced) -> dict[Any, Callable[..., ir.Value]]:
@@ -41,6 +37,21 @@ def _translations(traced: Traced) -> dict[Any, Callable[..., ir.Value]]:
         return qdq.weight_rows(indices, start, stop, traced.stores[codes.name].operands())
 
     return {torch.ops.qpass.linear.default: linear, torch.ops.qpass.weight_rows.default: weight_rows}
+
+
+def _tidy(model: ir.Model) -> None:
+    """onnxscript's optimizer without its rewrite rules, which are slow on a deep model and know nothing of codes."""
+    common.InlinePass()(model)
+    onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
+    ir.passes.Sequential(
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.DeduplicateHashedInitializersPass(),  # Each use of a weight brought its own copy.
+        common.OutputFixPass(),
+        common.NameFixPass(),
+        common.ClearMetadataAndDocStringPass(),  # It has stack traces, with the user's paths.
+    )(model)
 
 
 def _should_fold(node: ir.Node) -> bool | None:
