@@ -67,7 +67,7 @@ def summary(model: nn.Module) -> Summary:
 def evaluate(
     model: nn.Module, reference: nn.Module | None = None, *, data: Iterable[Any], tokenizer: Any = None
 ) -> Evaluation:
-    """Perplexity, and with a `reference` the KL divergence from it and top-1 agreement with it. Padding is not scored."""
+    """Perplexity; with a `reference`, also KL divergence and top-1 agreement. Padding is not scored."""
     plain = _uncompiled(model)
     adapter = adapter_for(plain)
     return compare(model, reference, calls_from(data, "data", plain, adapter, tokenizer), adapter)

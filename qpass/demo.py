@@ -14,7 +14,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "In two sentences, why is the sky blue?"
 TEXT = """
 A lighthouse keeper's day was ruled by the lamp. At dusk he climbed the stairs, trimmed the wick and wound the weights
-that turned the lens. Every four hours through the night he wound them again, and wrote the state of the wind and the sea
+that turned the lens. Every four hours through the night he wound them again, and wrote the state of wind and sea
 in his log. In the morning he polished the brass and washed the salt from the windows, so that the beam would carry as
 far as the day before.
 

@@ -1,5 +1,7 @@
 """Tiny models for tests, with random norms and biases: a fresh model's ones and zeros hide every fault of folding."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -72,7 +74,7 @@ def relative_error(actual, expected):
 
 
 def mlp(*widths):
-    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU())]
+    layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return randomized(nn.Sequential(*layers[:-1]))
 
 

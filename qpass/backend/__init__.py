@@ -18,4 +18,5 @@ def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], **settings: Any
     fuse_sites(module.graph)
     module.recompile()
     options = torch._inductor.list_mode_options(settings.get("mode") or "default") | (settings.get("options") or {})
-    return torch._dynamo.lookup_backend("inductor")(module, inputs, config_patches=options)
+    inductor: Any = torch._dynamo.lookup_backend("inductor")
+    return inductor(module, inputs, config_patches=options)

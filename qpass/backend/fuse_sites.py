@@ -1,4 +1,4 @@
-"""Run the layers of a site, such as Q, K and V, as one product. Their codes are adjacent already, so nothing is copied."""
+"""Run the layers of a site, such as Q, K and V, as one product. Their codes are adjacent already."""
 
 import operator
 from collections import defaultdict

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qpass.graph.adapter import Adapter, Call
 
 _LONGEST_WINDOW = 2048
-_DECODER_MASK = "decoder_attention_mask"
+_MASK, _DECODER_MASK = "attention_mask", "decoder_attention_mask"
 
 
 def calls_from(data: Any, argument: str, model: nn.Module, adapter: Adapter, tokenizer: Any = None) -> list[Call]:
@@ -76,9 +76,7 @@ def _is_conversation(batch: Any) -> bool:
 
 
 def _unpadded(call: Call) -> Iterator[Call]:
-    masks = {
-        name: mask for name in ("attention_mask", _DECODER_MASK) if _is_padding(mask := call.kwargs.get(name), call)
-    }
+    masks = {name: call.kwargs[name] for name in (_MASK, _DECODER_MASK) if _is_padding(call.kwargs.get(name), call)}
     if all(mask.all() for mask in masks.values()):
         yield call
         return
@@ -87,7 +85,7 @@ def _unpadded(call: Call) -> Iterator[Call]:
     def row_of(name: str, value: Any, row: int) -> Any:
         if not isinstance(value, Tensor) or value.shape[:1] != (count,):
             return value
-        mask = masks.get(_DECODER_MASK if name.startswith("decoder_") else "attention_mask")
+        mask = masks.get(_DECODER_MASK if name.startswith("decoder_") else _MASK)
         if mask is None or value.shape[:2] != mask.shape:
             return value[row, None]
         return value[row, mask[row].bool()][None]

@@ -35,8 +35,8 @@ class ModuleCall:
 
 @dataclass(eq=False)
 class Trace:
-    """A node's `meta` has its `position`; a tensor's `shape`, `dtype` and `device`; for `get_attr`, the `tensor`;
-    and `watched_by`, if a user's hook sees it."""
+    """A node's `meta` has its `position`; a tensor's `shape`, `stride`, `dtype` and `device`; for `get_attr`, the
+    `tensor` itself; and `watched_by`, if a user's hook sees it."""
 
     graph: fx.Graph = field(default_factory=fx.Graph)
     calls: list[ModuleCall] = field(default_factory=list)  # Inner ones before the outer ones that hold them.
@@ -125,7 +125,8 @@ class _Recorder(TorchDispatchMode):
     def _describe(self, node: fx.Node, value: Any) -> None:
         if isinstance(value, Tensor):
             self._nodes[value] = node
-            node.meta.update(shape=value.shape, dtype=value.dtype, device=value.device)
+            stride = value.stride() if value.layout == torch.strided else None
+            node.meta.update(shape=value.shape, dtype=value.dtype, device=value.device, stride=stride)
         elif isinstance(value, list | tuple):
             for index, part in enumerate(value):
                 self._describe(self.add("call_function", operator.getitem, (node, index)), part)

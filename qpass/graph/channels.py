@@ -6,6 +6,7 @@ possible when the labels reach the site and nothing else.
 """
 
 import heapq
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -121,7 +122,7 @@ class ChannelAnalysis:
         producer = route[0]
         every_channel = torch.arange(producer.meta["shape"][-1], dtype=torch.int32, device="cpu")
         labels = every_channel.expand(producer.meta["shape"])
-        for source, node in zip(route, route[1:], strict=False):
+        for source, node in itertools.pairwise(route):
             labels = _push(node, {source: labels})
         fold = Fold(producer, self.absorbers_of(producer), _per_channel(labels).long())
 

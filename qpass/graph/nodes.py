@@ -9,7 +9,7 @@ COPIES = frozenset({"alias", "clone", "contiguous", "detach", "dropout"})
 RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as"})
 
 
-class Declined(Exception):  # noqa: N818
+class Declined(Exception):
     """A rewrite does not apply here. The message says why, and ends up in the summary."""
 
 
@@ -17,7 +17,8 @@ def name_of(node: fx.Node) -> str:
     """The operator's name, the same for its in-place form."""
     if node.op != "call_function":
         return node.op
-    return getattr(node.target, "overloadpacket", node.target).__name__.removesuffix("_")
+    target: Any = node.target
+    return getattr(target, "overloadpacket", target).__name__.removesuffix("_")
 
 
 def operand(node: fx.Node, index: int) -> Any:

@@ -31,7 +31,7 @@ def norm_calls(trace: Trace) -> list[ModuleCall]:
 
 
 def stream_into(last: ModuleCall, trace: Trace, analysis: ChannelAnalysis, sites: list[Site]) -> Stream:
-    """The stream that ends in the norm `last`; raises `Declined` if anything else than projections and norms meets it."""
+    """The stream that ends in the norm `last`; raises `Declined` unless only projections and norms meet it."""
     norms = norm_calls(trace)
     assert last.input is not None
     first, nodes, writers = _walk_back(last.input, {call.input for call in norms}, trace, analysis)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from qpass.graph.adapter import Adapter, Call, Path, device_of
 
-
 _EXAMPLE_SHAPE = (2, 7)
 _STAND_IN_SHAPE = (8, 128)
 _IGNORED_LABEL = -100
@@ -105,6 +104,7 @@ def _random_tokens(model: Any, shape: tuple[int, int]) -> Tensor:
 
 def _decoder_inputs(model: Any, inputs: dict[str, Any], labels: Tensor | None) -> dict[str, Tensor]:
     """The labels, shifted right; without any, the encoder's own text."""
+    mask: Tensor | None
     if labels is not None:
         mask = labels != _IGNORED_LABEL
     elif "input_ids" in inputs:

@@ -22,7 +22,9 @@ def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if handler is not None and (result := handler(*args, **kwargs)) is not None:
         return result
     name = getattr(func, "__name__", "")
-    if (name.endswith("_") and not name.endswith("__") and args and _is_packed(args[0])) or _is_packed(kwargs.get("out")):
+    if (name.endswith("_") and not name.endswith("__") and args and _is_packed(args[0])) or _is_packed(
+        kwargs.get("out")
+    ):
         raise TypeError(f"A quantized weight cannot be changed in place, as {name!r} would")
     args, kwargs = pytree.tree_map(lambda value: value.dequantize() if _is_packed(value) else value, (args, kwargs))
     return func(*args, **kwargs)
@@ -86,12 +88,14 @@ def _grouped_mm(input: Any, weight: Any, offs: Tensor | None = None, **rest: Any
     return _by_expert(input, weight, torch.searchsorted(offs, rows, right=True))
 
 
-def _embedding(input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *rest: Any, **_: Any) -> Tensor | None:
+def _embedding(
+    input: Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, *rest: Any, **_: Any
+) -> Tensor | None:
     return weight.look_up(input) if max_norm is None and _is_matrix(weight, transposed=False) else None
 
 
 def _without_override(function: Any) -> Callable[..., Any]:
-    """A copy of a Python function of torch's that runs its own body, and so hands our weights to the functions above."""
+    """A copy of one of torch's Python functions that runs its body, and so hands our weights to the handlers above."""
     scope = {**function.__globals__, "has_torch_function": lambda arguments: False}
     return types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__)
 

@@ -12,7 +12,7 @@ from qpass.numerics import packing
 
 
 class PackedStore(nn.Module):
-    """The weights of every layer of one site, stacked. `state_dict()` has plain codes; memory has the device's layout."""
+    """The weights of every layer of one site, stacked. `state_dict()` has them in the plain layout."""
 
     codes: Tensor
     scale: Tensor

@@ -44,7 +44,7 @@ def _damped(hessian: Tensor, rows_seen: int) -> Tensor:
 
 
 def _error_feedback(hessian: Tensor) -> Tensor:
-    """Row `i` says how the later channels make up for an error in channel `i`: the inverse's Cholesky factor, scaled."""
+    """Row `i` says how later channels make up for an error in channel `i`: the inverse's Cholesky factor, scaled."""
     upper = torch.linalg.cholesky(hessian.double().flip(0, 1)).flip(0, 1).float()
     inverse = torch.linalg.solve_triangular(upper, torch.eye(len(upper)).to(upper), upper=True)
     return inverse / inverse.diagonal()[:, None]

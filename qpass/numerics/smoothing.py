@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-# A channel that was quiet in calibration may not be later, so none is taken for less than this share of the typical one.
+# A channel that was quiet in calibration may not be later, so each counts as at least this share of the typical one.
 _FLOOR = 0.1
 
 

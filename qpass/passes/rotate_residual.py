@@ -7,13 +7,13 @@ import contextlib
 
 from torch import Tensor
 
-from qpass.graph import checks
 from qpass.graph.channels import ChannelAnalysis
 from qpass.graph.nodes import Declined
 from qpass.graph.program import Program
 from qpass.graph.residual import Stream, norm_calls, stream_into
 from qpass.nn.boundary import rotate_input
 from qpass.numerics import hadamard
+from qpass.passes import folding
 
 _SMALLEST_BLOCK = 16
 
@@ -41,7 +41,7 @@ def _rotate(program: Program, stream: Stream) -> None:
     if len(rotation) < _SMALLEST_BLOCK:
         raise Declined(f"no Hadamard block fits a width of {stream.width}")
     with contextlib.ExitStack() as hooks:
-        with checks.keeping_function(program):
+        with folding.keeping_function(program):
             _fold(stream, rotation)
             for end in (stream.entry, stream.exit):
                 hooks.enter_context(rotate_input(end.module, rotation))
@@ -57,13 +57,13 @@ def _fold(stream: Stream, rotation: Tensor) -> None:
         return hadamard.multiply_blocks(value.detach().float(), rotation, axis)
 
     for writer in stream.writers:
-        checks.apply({writer.parameter: rotated(writer.parameter + writer.offset, writer.axis) - writer.offset})
+        folding.apply({writer.parameter: rotated(writer.parameter + writer.offset, writer.axis) - writer.offset})
     for site, fold in stream.readers:
         # A gain does not commute with the rotation, so it moves into the weights that read the norm.
         norm, *biases = fold.absorbers
         gain = norm.parameter.detach().float() + norm.offset
-        checks.apply({norm.parameter: gain * 0 + 1 - norm.offset})
-        checks.apply({bias.parameter: rotated((bias.parameter + bias.offset) / gain) - bias.offset for bias in biases})
+        folding.apply({norm.parameter: gain * 0 + 1 - norm.offset})
+        folding.apply({bias.parameter: rotated((bias.parameter + bias.offset) / gain) - bias.offset for bias in biases})
         for weight in site.weights:
             scaled = weight.parameter * (gain[:, None] if weight.transposed else gain)
-            checks.apply({weight.parameter: rotated(scaled, weight.input_axis)})
+            folding.apply({weight.parameter: rotated(scaled, weight.input_axis)})

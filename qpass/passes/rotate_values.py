@@ -2,38 +2,20 @@
 
 import torch
 
-from qpass.graph import checks
-from qpass.graph.channels import ChannelAnalysis, Fold
+from qpass.graph.channels import Fold
 from qpass.graph.nodes import Declined
 from qpass.graph.program import Program, Site
 from qpass.numerics import hadamard
+from qpass.passes import folding
 
 _SMALLEST_BLOCK = 8
 
 
 def rotate_values(program: Program) -> None:
-    if program.trace is None:
-        return
-    analysis = ChannelAnalysis(program, program.trace)
     sites = [site for site in program.sites if not program.rotated.issuperset(site.parameters)]
-    rotated: list[Site] = []
-    refusals: dict[Site, Declined] = {}
-    try:
-        with checks.keeping_function(program):
-            for site in sites:
-                try:
-                    _rotate(site, analysis.fold_for(site))
-                    rotated.append(site)
-                except Declined as refusal:
-                    refusals[site] = refusal
-    except Declined as refusal:
-        rotated, refusals = [], dict.fromkeys(sites, refusal) | refusals
-
-    for site in rotated:
+    for site in folding.fold_each(program, sites, _rotate, "rotation stays in the kernel"):
         program.rotated.update(site.parameters)
         program.record(site.parameters, "rotation folded (attention heads)")
-    for site, reason in refusals.items():
-        program.remark(site.parameters, f"rotation stays in the kernel: {reason}")
 
 
 def _rotate(site: Site, fold: Fold) -> None:
@@ -53,4 +35,4 @@ def _rotate(site: Site, fold: Fold) -> None:
         edits[weight.parameter] = hadamard.multiply_blocks(
             weight.parameter.detach().float(), rotation, weight.input_axis
         )
-    checks.apply_checked(edits, fold.nodes)
+    folding.apply_checked(edits, fold.nodes)

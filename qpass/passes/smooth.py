@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from qpass.graph.program import Program, Site

@@ -1,19 +1,43 @@
-"""Checks that a fold kept the float function: at once on the nodes around it, and then on the live model."""
+"""Applying folds, each checked to keep the float function: on the nodes around it, and then on the live model."""
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 
+from qpass import progress
 from qpass.graph.adapter import Path, tensors_in
+from qpass.graph.channels import ChannelAnalysis, Fold
 from qpass.graph.nodes import Declined
-from qpass.graph.program import Program
+from qpass.graph.program import Program, Site
 from qpass.graph.replay import evaluate
 
+T = TypeVar("T")
 Edits = dict[nn.Parameter, Tensor]
+
+
+def fold_each(program: Program, sites: list[Site], fold: Callable[[Site, Fold], T], otherwise: str) -> dict[Site, T]:
+    """Try a fold at each site. Returns the results of those that held; the others get a remark with the reason."""
+    if not sites or program.trace is None:
+        return {}
+    analysis = ChannelAnalysis(program, program.trace)
+    results: dict[Site, T] = {}
+    refusals: dict[Site, str] = {}
+    try:
+        with keeping_function(program):
+            for site in progress.track("Folding", sites):
+                try:
+                    results[site] = fold(site, analysis.fold_for(site))
+                except Declined as refusal:
+                    refusals[site] = str(refusal)
+    except Declined as refusal:
+        results, refusals = {}, dict.fromkeys(sites, str(refusal)) | refusals
+    for site, reason in refusals.items():
+        program.remark(site.parameters, f"{otherwise}: {reason}")
+    return results
 
 
 def apply_checked(edits: Edits, region: list[fx.Node]) -> None:
@@ -75,13 +99,18 @@ def _run_region(region: list[fx.Node]) -> list[Tensor]:
     def value_of(node: fx.Node) -> Any:
         if node in members or is_of_parameters(node):
             return evaluate(node, value_of)
-        shape, dtype, device = node.meta["shape"], node.meta["dtype"], node.meta["device"]
-        if not dtype.is_floating_point:
-            return torch.ones(shape, dtype=dtype, device=device)
-        return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
+        return _random_value(node, generator)
 
     values = [value_of(node) for node in region]
     return [value for node, value in zip(region, values, strict=True) if members.isdisjoint(node.users)]
+
+
+def _random_value(node: fx.Node, generator: torch.Generator) -> Tensor:
+    """With the strides that it had, which a later view depends on. A mask or an index is all ones."""
+    shape, stride, dtype, device = (node.meta[key] for key in ("shape", "stride", "dtype", "device"))
+    length = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, stride, strict=True))
+    flat = torch.randn(length, generator=generator, device="cpu") if dtype.is_floating_point else torch.ones(length)
+    return flat.to(device, dtype).as_strided(shape, stride)
 
 
 def _has_half_precision(parameters: Iterable[nn.Parameter]) -> bool:

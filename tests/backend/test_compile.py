@@ -1,0 +1,110 @@
+import pytest
+import torch
+from torch import nn
+
+import qpass
+from qpass.backend.fuse_sites import LINEAR, fuse_sites
+from tests.models import FAMILIES, OwnTransformer, logits, mlp, randomized, relative_error, tiny, tokens
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def fused(q):
+    """Compiles with the fusion alone, without Inductor. Returns the list that collects each graph's product count."""
+    products = []
+
+    def backend(module, inputs):
+        fuse_sites(module.graph)
+        module.recompile()
+        products.append(sum(node.target is LINEAR for node in module.graph.nodes))
+        return module
+
+    q.forward = torch.compile(q.forward, backend=backend, fullgraph=True)
+    return products
+
+
+# Four a layer, and the head. BERT and OPT-350m have more around those; experts have an operator of their own.
+PRODUCTS = {**dict.fromkeys(FAMILIES, 9), "phi": 7, "bert": 10, "opt_post_norm": 11, "mixtral": 5, "t5": 22}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_one_graph_with_one_product_a_site(family):
+    q = qpass.quantize(tiny(family))
+    expected, products = logits(q), fused(q)
+    assert relative_error(logits(q), expected) < 1e-6
+    assert products == [PRODUCTS[family]]
+
+
+def test_bare_parameters_and_multihead_attention_do_not_break_the_graph():
+    q = qpass.quantize(randomized(OwnTransformer()), example_inputs=tokens())
+    expected, products = logits(q), fused(q)
+    assert torch.equal(logits(q), expected)
+    assert products == [9]
+
+    q, x = qpass.quantize(nn.TransformerDecoderLayer(64, 4, 128)), torch.randn(5, 2, 64)
+    expected, products = q(x, 2 * x), fused(q)
+    assert relative_error(q(x, 2 * x), expected) < 1e-6
+    assert products == [7]
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(32, 20, bias=False), nn.Linear(32, 12)
+
+    def forward(self, x, overwrite=False):
+        x = x.clone()
+        first = self.a(x)
+        if overwrite:
+            x += 1
+        return torch.cat([first.view(-1), self.b(x).view(-1)])
+
+
+@pytest.mark.parametrize(("overwrite", "count"), [(False, 1), (True, 2)])
+def test_layers_fuse_unless_their_input_changes_between_them(overwrite, count):
+    x = torch.randn(3, 32)
+    q = qpass.quantize(Pair(), example_inputs=x)
+    expected, products = q(x, overwrite), fused(q)
+    assert torch.equal(q(x, overwrite), expected)
+    assert products == [count]
+
+
+def test_the_backend_generates_what_eager_does():
+    q = qpass.quantize(tiny("llama", num_hidden_layers=1))
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    expected = torch.stack(q.generate(tokens(), **options).logits)
+    q.forward = torch.compile(q.forward, backend="qpass", fullgraph=True)
+    assert relative_error(torch.stack(q.generate(tokens(), **options).logits), expected) < 0.01
+    with torch.profiler.profile() as profile:
+        q.generate(tokens(), **options)
+    assert sum(event.name == "qpass::linear" for event in profile.events()) == 4 * 5
+
+
+def test_a_float_model_compiles_with_a_warning():
+    model, x = mlp(16, 16), torch.randn(2, 16)
+    with pytest.warns(UserWarning, match="no quantized layer"), torch.no_grad():
+        torch.testing.assert_close(torch.compile(model, backend="qpass")(x), model(x))
+
+
+@pytest.mark.parametrize("how", ["forward", "method", "wrapper"])
+def test_a_compiled_float_model_quantizes_to_a_copy_that_runs_its_own_weights(how):
+    model = tiny("llama")
+    expected = logits(qpass.quantize(model))
+    if how == "forward":
+        model.forward = torch.compile(model.forward, backend="eager")
+    elif how == "method":
+        model.compile(backend="eager")
+    else:
+        model = torch.compile(model, backend="eager")
+    assert torch.equal(logits(qpass.quantize(model)), expected)
+
+
+def test_a_forward_bound_to_the_original_is_refused():
+    model = mlp(16, 16)
+    original = model.forward
+    model.forward = lambda x: original(x)
+    with pytest.raises(ValueError, match="own weights"):
+        qpass.quantize(model, example_inputs=torch.randn(2, 16))

@@ -1,0 +1,108 @@
+"""What the twin tests cannot show: instruction sets that this machine lacks, threads, and the disk cache."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import llvmlite.binding as llvm
+import pytest
+import torch
+from llvmlite import ir
+
+from qpass import ops
+from qpass.kernels import cpu, reference
+from qpass.kernels.cpu import isa, tile
+from qpass.kernels.operands import Operands
+
+TARGETS = {
+    "avx512_vnni": ("x86_64-linux-gnu", "cascadelake", "vpdpbusd", "zmm"),
+    "avx_vnni": ("x86_64-linux-gnu", "alderlake", "vpdpbusd", "ymm"),
+    "avx2": ("x86_64-linux-gnu", "haswell", "vpmaddwd", "ymm"),
+    "neon": ("aarch64-linux-gnu", "neoverse-n1", "sdot", ".4s"),
+    "avx512_float": ("x86_64-linux-gnu", "skylake-avx512", "vfmadd", "zmm"),
+    "portable_float": ("aarch64-linux-gnu", "generic", "fmla", ".4s"),
+}
+
+
+def site_of(codes, rounds_input=True):
+    outputs, width = codes.shape
+    vectors = torch.ones(outputs), torch.zeros(outputs), torch.zeros(width), torch.ones(width)
+    return Operands(ops.laid_out(codes.to(torch.int8)), *vectors, None, 1, rounds_input)
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_form_compiles_to_its_instruction(name):
+    triple, processor, instruction, register = TARGETS[name]
+    dot, module = isa.DOTS[name], ir.Module()
+    pointers = [kind.as_pointer() for kind in (dot.operand.element, isa.I8, dot.sums.element)]
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*pointers, *[ir.IntType(64)] * 3]), "strip")
+    builder = ir.IRBuilder(function.append_basic_block())
+    tile.emit_strip(builder, dot, tile.Strip(*function.args))
+    builder.ret_void()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(processor)
+    assembly = machine.emit_assembly(llvm.parse_assembly(str(module)))
+    assert sum(instruction in line and register in line for line in assembly.splitlines()) >= tile.HEIGHT * 2
+
+
+def emulated(dot):
+    """The form with its instruction spelled out as its maker's manual defines it, so that any machine can run it."""
+
+    def accumulate(builder, sums, weights, activations):
+        wide = ir.VectorType(isa.I32, weights.type.count)
+        widen_weights = builder.zext if dot.weight_bias else builder.sext
+        products = builder.mul(widen_weights(weights, wide), builder.sext(activations, wide))
+        for lane in range(4):
+            sums = builder.add(sums, isa.shuffle(builder, products, list(range(lane, wide.count, 4))))
+        return sums
+
+    # The float form uses no instruction of its own, so LLVM splits its vectors to fit.
+    return dataclasses.replace(
+        dot, name=f"emulated_{dot.name}", accumulate=accumulate if dot.rounds_input else dot.accumulate
+    )
+
+
+@pytest.mark.parametrize("name", ["avx512_vnni", "avx_vnni", "neon", "avx512_float"])
+def test_each_form_is_exact_in_emulation(name, monkeypatch):
+    dot = emulated(isa.DOTS[name])
+    monkeypatch.setitem(isa.DOTS, dot.name, dot)
+    codes = torch.randint(-128, 128, (150, 208))
+    for rows in range(1, 15):
+        x = torch.randint(-127, 128, (rows, 208))
+        x[:, 0] = 127
+        result = cpu.linear(x.float(), None, 5, 141, site_of(codes, dot.rounds_input), form=dot.name)
+        assert torch.equal(result.long(), x @ codes[5:141].T)
+    if dot.rounds_input:
+        widest = site_of(torch.full((1, 2**17), 127))
+        result = cpu.linear(torch.full((1, 2**17), -127.0), None, 0, 1, widest, form=dot.name)
+        assert result.item() == -127 * 127 * 2**17
+
+
+@pytest.mark.parametrize("threads", [2, 3, 8])
+@pytest.mark.parametrize("rows", [1, 50, 100, 1000])
+def test_any_thread_count_gives_the_same(threads, rows):
+    site, x = site_of(torch.randint(-127, 128, (700, 160))), torch.randn(rows, 160)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        result = cpu.linear(x, None, 0, 700, site)
+    finally:
+        torch.set_num_threads(before)
+    assert torch.equal(result, reference.linear(x, None, 0, 700, site))
+
+
+def test_calls_from_several_python_threads():
+    site, inputs = site_of(torch.randint(-127, 128, (256, 256))), torch.randn(32, 7, 256)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: cpu.linear(x, None, 0, 256, site), inputs))
+    assert torch.equal(torch.stack(results), reference.linear(inputs, None, 0, 256, site))
+
+
+def test_a_second_process_loads_the_kernel_from_disk(tmp_path):
+    script = "from qpass.kernels.cpu import BEST, product; print(product.worker(BEST[True]).cache_hits)"
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
+    hits = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in range(2)]
+    assert [int(count) for count in hits] == [0, 1]
