@@ -10,6 +10,7 @@ from torch import nn
 from qpass import pipeline
 from qpass.evidence.evaluate import Evaluation, compare
 from qpass.evidence.summary import Summary, attach_record, stored_bytes, summarize
+from qpass.exporters.inputs import remember_inputs
 from qpass.graph.adapter import Adapter, Call
 from qpass.graph.batches import as_call, calls_from
 from qpass.graph.setup import private_copy, start_program
@@ -55,6 +56,7 @@ def quantize(
         float_bytes = stored_bytes(model)
         pipeline.run(program, result)
     attach_record(program, result, float_bytes)
+    remember_inputs(result, program.example)
     adapter.finish(result)
     return result
 

@@ -36,7 +36,7 @@ def reachable_bytes(root):
         value = waiting.pop()
         if id(value) not in seen and not isinstance(value, type | type(gc) | type(reachable_bytes)):
             seen.add(id(value))
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, torch.Tensor) and not value.is_meta:
                 storages[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
             waiting += gc.get_referents(value)
     return sum(storages.values())

@@ -35,10 +35,9 @@ def smooth(program: Program) -> None:
         if statistics is None:
             program.remark(site.parameters, "not smoothed: no data reached it")
             continue
-        if dead := int(((statistics.low == 0) & (statistics.high == 0)).sum()) * program.has_real_data:
+        if program.has_real_data and (dead := int(((statistics.low == 0) & (statistics.high == 0)).sum())):
             program.remark(site.parameters, f"always zero in calibration: {dead} of {site.width} channels")
-        centres = program.has_real_data and statistics.rows >= _FEWEST_ROWS_TO_CENTRE
-        best = _choose(site, statistics, statistics.mean if centres else site.transform.shift, program.recipe)
+        best = _choose(site, statistics, program.recipe)
         site.transform, site.smoothing = best.transform, best.scales
         if best.scales is None:
             program.remark(site.parameters, "not smoothed: no strength lowered its error")
@@ -46,7 +45,7 @@ def smooth(program: Program) -> None:
             program.record(site.parameters, best.description)
 
 
-def _choose(site: Site, statistics: ChannelStatistics, shift: Tensor, recipe: Recipe) -> _Candidate:
+def _choose(site: Site, statistics: ChannelStatistics, recipe: Recipe) -> _Candidate:
     weight = site.matrix()
     rows, counts = statistics.sample.result()
     cap = _LONGEST_ROW * typical_length(rows, counts)
@@ -56,17 +55,18 @@ def _choose(site: Site, statistics: ChannelStatistics, shift: Tensor, recipe: Re
         scale = int8.scale_for(error.peak(candidate.transform)) if recipe.activations == "static" else None
         return error(candidate.transform, recipe.activations != "float", scale)
 
-    return min(_candidates(site.transform, statistics, shift, weight.norm(dim=0), recipe), key=measure)
+    return min(_candidates(site.transform, statistics, weight.norm(dim=0), recipe), key=measure)
 
 
 def _candidates(
-    base: Transform, statistics: ChannelStatistics, shift: Tensor, weight_size: Tensor, recipe: Recipe
+    base: Transform, statistics: ChannelStatistics, weight_size: Tensor, recipe: Recipe
 ) -> Iterator[_Candidate]:
     strengths: tuple[float, ...] = _STRENGTHS
     if isinstance(recipe.smoothing, int | float):
         strengths = (recipe.smoothing,)
     else:
         yield _Candidate("", None, base)
+    shift = statistics.mean if statistics.rows >= _FEWEST_ROWS_TO_CENTRE else base.shift
     # A rotated row's scale follows its channels' spread. Any other scale has to cover their peaks.
     sizes = [statistics.spread(shift)]
     if recipe.activations == "static" or base.block == 1:
