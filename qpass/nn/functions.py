@@ -15,6 +15,13 @@ from torch.utils import _pytree as pytree
 from qpass import ops
 
 
+class Packed:
+    """The base of `QuantizedWeight`, by which this module knows one."""
+
+    experts: int
+    transposed: bool
+
+
 def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     handler = _HANDLERS.get(func)
     if handler is None and getattr(func, "__name__", None) == "grouped_mm_fallback":
@@ -22,20 +29,15 @@ def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if handler is not None and (result := handler(*args, **kwargs)) is not None:
         return result
     name = getattr(func, "__name__", "")
-    if (name.endswith("_") and not name.endswith("__") and args and _is_packed(args[0])) or _is_packed(
-        kwargs.get("out")
-    ):
+    written = args[0] if args and name.endswith("_") and not name.endswith("__") else kwargs.get("out")
+    if isinstance(written, Packed):
         raise TypeError(f"A quantized weight cannot be changed in place, as {name!r} would")
-    args, kwargs = pytree.tree_map(lambda value: value.dequantize() if _is_packed(value) else value, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Packed, lambda weight: weight.dequantize(), (args, kwargs))
     return func(*args, **kwargs)
 
 
-def _is_packed(value: Any) -> bool:
-    return not isinstance(value, Tensor) and hasattr(value, "look_up")
-
-
 def _is_matrix(weight: Any, transposed: bool) -> bool:
-    return _is_packed(weight) and not weight.experts and weight.transposed == transposed
+    return isinstance(weight, Packed) and not weight.experts and weight.transposed == transposed
 
 
 def _product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
@@ -51,7 +53,7 @@ def _by_expert(x: Tensor, weight: Any, experts: Tensor) -> Tensor:
 
 
 def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor | None:
-    if isinstance(input, Tensor) and _is_matrix(weight, transposed=False) and (bias is None or bias.ndim == 1):
+    if _is_matrix(weight, False) and not isinstance(input, Packed) and (bias is None or bias.ndim == 1):
         return _product(input, weight, bias)
     return None
 
@@ -81,8 +83,8 @@ def _matmul(input: Any, other: Any = None, **rest: Any) -> Tensor | None:
 
 
 def _grouped_mm(input: Any, weight: Any, offs: Tensor | None = None, **rest: Any) -> Tensor | None:
-    is_stack = _is_packed(weight) and weight.experts and weight.transposed and weight.chosen is None
-    if not is_stack or offs is None or input.ndim != 2 or any(value is not None for value in rest.values()):
+    is_stack = isinstance(weight, Packed) and weight.experts and weight.transposed
+    if not is_stack or weight.chosen is not None or offs is None or input.ndim != 2 or any(value is not None for value in rest.values()):
         return None
     rows = torch.arange(input.shape[0], device=input.device, dtype=offs.dtype)
     return _by_expert(input, weight, torch.searchsorted(offs, rows, right=True))

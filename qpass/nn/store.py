@@ -33,17 +33,8 @@ class PackedStore(nn.Module):
         self.dtype_probe = nn.Parameter(torch.ones(1, dtype=dtype, device=plain.codes.device), requires_grad=False)
 
     def operands(self) -> Operands:
-        held: dict[str, Any] = self._buffers  # Much faster than attribute access on a module.
-        return Operands(
-            held["codes"],
-            held["scale"],
-            held["offset"],
-            held["shift"],
-            held["multiplier"],
-            held["input_scale"],
-            self.block,
-            self.rounds_input,
-        )
+        # Straight from the dict, as attribute access on a module is slow, and this runs on every call.
+        return Operands(*self._buffers.values(), self.block, self.rounds_input)  # type: ignore[arg-type, call-arg]
 
     def plain_codes(self) -> Tensor:
         return packing.plain_rows(self.codes, 0, len(self.scale))

@@ -16,7 +16,7 @@ from qpass.nn.store import PackedStore
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class QuantizedWeight:
+class QuantizedWeight(functions.Packed):
     """A view of a store: one matrix, or a stack of experts' matrices, of `outputs` rows each, from row `start`."""
 
     store: PackedStore

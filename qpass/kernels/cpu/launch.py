@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import math
 
 import torch
 from torch import Tensor
@@ -34,23 +35,23 @@ def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands
     codes, scale, offset, shift, multiplier, input_scale, block, rounds_input = site
     x = x.contiguous()
     *leading, width = x.shape
-    out = x.new_empty((*leading, stop - start))
-    if not (size := out.numel()):
+    out = x.new_empty(*leading, stop - start)
+    rows = math.prod(leading)
+    if not (work := rows * width * (stop - start)):
         return out
 
-    threads = torch.get_num_threads() if _parallel_region and size * width >= _WORTH_THREADS else 1
-    # The fields of `product.Job`.
-    words = (
-        *(0, threads, x.data_ptr(), out.data_ptr(), dtype is torch.bfloat16),
-        *((0, 0) if bias is None else (bias.data_ptr(), bias.dtype is torch.bfloat16)),
-        *(codes.data_ptr(), scale.data_ptr(), offset.data_ptr(), shift.data_ptr(), multiplier.data_ptr()),
-        *(0 if input_scale is None else input_scale.data_ptr(), block),
-        *(size // (stop - start), width, codes.shape[1], start, stop),
-    )
-    job = array.array("q", words)
-    work = worker(form or BEST[rounds_input]).address
+    threads = torch.get_num_threads() if _parallel_region and work >= _WORTH_THREADS else 1
+    # fmt: off
+    job = array.array("q", (  # The fields of `product.Job`.
+        0, threads, x.data_ptr(), out.data_ptr(), dtype is torch.bfloat16,
+        0 if bias is None else bias.data_ptr(), bias is not None and bias.dtype is torch.bfloat16,
+        codes.data_ptr(), scale.data_ptr(), offset.data_ptr(), shift.data_ptr(), multiplier.data_ptr(),
+        0 if input_scale is None else input_scale.data_ptr(), block, rows, width, codes.shape[1], start, stop,
+    ))
+    # fmt: on
+    address = worker(form or BEST[rounds_input]).address
     if threads > 1 and _parallel_region:
-        _parallel_region(work, job.buffer_info()[0], threads, 0)
+        _parallel_region(address, job.buffer_info()[0], threads, 0)
     else:
-        _SERIAL_WORKER(work)(job.buffer_info()[0])
+        _SERIAL_WORKER(address)(job.buffer_info()[0])
     return out

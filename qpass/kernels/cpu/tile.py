@@ -67,15 +67,20 @@ def _emit_tile(builder: ir.IRBuilder, dot: Dot, strip: Strip, column: ir.Value, 
     rows = [builder.gep(strip.activations, [builder.mul(row_length, index(row))]) for row in range(height)]
     sums = [[cgutils.alloca_once_value(builder, dot.sums(None)) for _ in sources] for _ in rows]
 
-    with cgutils.for_range(builder, strip.steps) as step:
-        line = builder.mul(step.index, index(_LINE))
+    def emit_step(step: ir.Value) -> None:
+        line = builder.mul(step, index(_LINE))
         for source in sources[:: max(1, PANEL // dot.outputs)]:
             _prefetch(builder, builder.gep(source, [builder.add(line, index(_PREFETCH_BYTES))]))
         weights = [_load_weights(builder, dot, builder.gep(source, [line])) for source in sources]
         for row, row_sums in zip(rows, sums, strict=True):
-            activations = _broadcast(builder, dot, builder.gep(row, [builder.mul(step.index, index(STEP))]))
+            activations = _broadcast(builder, dot, builder.gep(row, [builder.mul(step, index(STEP))]))
             for weight, total in zip(weights, row_sums, strict=True):
                 builder.store(dot.accumulate(builder, builder.load(total), weight, activations), total)
+
+    # Two steps a turn share the address arithmetic; with four, LLVM spills.
+    with cgutils.for_range_slice(builder, index(0), strip.steps, index(2)) as (step, _):
+        emit_step(step)
+        emit_step(builder.add(step, index(1)))
 
     for row, row_sums in enumerate(sums):
         for vector, total in enumerate(row_sums):
