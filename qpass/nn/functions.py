@@ -83,8 +83,9 @@ def _matmul(input: Any, other: Any = None, **rest: Any) -> Tensor | None:
 
 
 def _grouped_mm(input: Any, weight: Any, offs: Tensor | None = None, **rest: Any) -> Tensor | None:
-    is_stack = isinstance(weight, Packed) and weight.experts and weight.transposed
-    if not is_stack or weight.chosen is not None or offs is None or input.ndim != 2 or any(value is not None for value in rest.values()):
+    if not isinstance(weight, Packed) or not weight.experts or not weight.transposed or weight.chosen is not None:
+        return None
+    if offs is None or input.ndim != 2 or any(value is not None for value in rest.values()):
         return None
     rows = torch.arange(input.shape[0], device=input.device, dtype=offs.dtype)
     return _by_expert(input, weight, torch.searchsorted(offs, rows, right=True))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -18,6 +18,7 @@ from qpass.graph.replay import replay
 # The observers of one block take about this much. A model that fits in one block holds no activations at all.
 _BLOCK_BYTES = 2**30
 _BYTES_A_CHANNEL = 4096
+_ROWS_AN_UPDATE = 256
 
 
 class Observer(Protocol):
@@ -27,9 +28,28 @@ class Observer(Protocol):
 O = TypeVar("O", bound=Observer)  # noqa: E741
 
 
+class _Inbox(Generic[O]):
+    """Gathers short batches, such as single sentences, since an update costs nearly as much for one row as for many."""
+
+    def __init__(self, observer: O) -> None:
+        self._observer = observer
+        self._waiting: list[Tensor] = []
+
+    def add(self, rows: Tensor) -> None:
+        self._waiting.append(rows.clone())  # The model may go on to overwrite them.
+        if sum(map(len, self._waiting)) >= _ROWS_AN_UPDATE:
+            self.flush()
+
+    def flush(self) -> O:
+        if self._waiting:
+            self._observer.update(torch.cat(self._waiting))
+            self._waiting = []
+        return self._observer
+
+
 def observed(program: Program, title: str, make_observer: Callable[[Site], O]) -> Iterator[tuple[Site, O | None]]:
     """Each site with an observer that has seen all of its input, or None if no data reached it."""
-    observers: dict[Site, O] = {}
+    inboxes: dict[Site, _Inbox[O]] = {}
 
     def feed(site: Site, product: Product, activation: Tensor, experts: int | Tensor | None) -> None:
         rows = activation.movedim(product.input_axis, -1).reshape(-1, site.width).to(site.transform.shift)
@@ -38,9 +58,9 @@ def observed(program: Program, title: str, make_observer: Callable[[Site], O]) -
         if product.weight.ndim == 3:
             site.experts_reached.update(product.experts_used(experts))
         if rows.abs().max().isfinite():
-            if site not in observers:
-                observers[site] = make_observer(site)
-            observers[site].update(rows)
+            if site not in inboxes:
+                inboxes[site] = _Inbox(make_observer(site))
+            inboxes[site].add(rows)
         elif program.has_real_data:
             raise ValueError(f"The calibration data gives NaN or infinity at the input of {site.name}")
 
@@ -54,7 +74,7 @@ def observed(program: Program, title: str, make_observer: Callable[[Site], O]) -
                 _run_until_fed(run, waiting, set(block))
                 advance(1 / len(runs))
             for site in block:
-                yield site, observers.pop(site, None)
+                yield site, inboxes.pop(site).flush() if site in inboxes else None
                 advance(1 / len(block))
 
 

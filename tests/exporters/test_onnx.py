@@ -10,9 +10,7 @@ import torch
 from torch import nn
 
 import qpass
-from qpass.exporters.inputs import remember_inputs
 from qpass.exporters.onnx import files
-from qpass.graph.adapter import Call
 from tests import models
 from tests.models import relative_error
 
@@ -206,8 +204,8 @@ def test_half_precision_exports_in_float32_and_the_model_is_unchanged(export, dt
 
 
 def test_remembered_inputs_hold_no_values(export):
-    quantized, rows = qpass.quantize(models.mlp(16, 4)), torch.randn(3, 16)
-    remember_inputs(quantized, Call((rows,), {}))
+    rows = torch.randn(3, 16)
+    quantized = qpass.quantize(models.mlp(16, 4), calibration=[rows])
 
     assert [tensor.is_meta for tensor in quantized._qpass_inputs.tensors()] == [True]
     assert_same_rows(export(copy.deepcopy(quantized))(rows), models.logits(quantized, rows))
