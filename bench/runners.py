@@ -83,7 +83,7 @@ class Compiled(Eager):
 
     def decode(self, prompt: Tensor, count: int, is_enough: Callable[[], bool]) -> None:
         self.cache.reset()
-        super().decode(prompt, count, is_enough, past_key_values=self.cache)
+        super().decode(prompt, count, is_enough, cache=self.cache)
 
 
 def frozen(model: nn.Module) -> Compiled:
