@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import qpass
+from bench import integer_peak
 
 ROWS, INPUTS, OUTPUTS = 512, 2048, 8192
 # Far beyond any cache.
@@ -22,9 +23,11 @@ def describe() -> str:
     float32, int8 = (
         ROWS * INPUTS * OUTPUTS / _best_seconds(partial(each, x)) for each in (layer, qpass.quantize(layer))
     )
+    peak = integer_peak.multiply_adds_a_second(torch.get_num_threads())
     return (
         f"Memory is read at {bandwidth / 1e9:.1f} GB/s. On {ROWS} x {INPUTS} x {OUTPUTS}, billions of multiply-adds "
-        f"a second: float32 {float32 / 1e9:.0f}, qpass int8 {int8 / 1e9:.0f}."
+        f"a second: float32 {float32 / 1e9:.0f}, qpass int8 {int8 / 1e9:.0f}. "
+        f"The {integer_peak.DOT.name} instruction's peak is {peak / 1e9:.0f}."
     )
 
 

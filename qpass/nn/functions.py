@@ -20,6 +20,7 @@ class Packed:
 
     experts: int
     transposed: bool
+    chosen: Tensor | None
 
 
 def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
