@@ -44,15 +44,17 @@ def quantize(
         inplace: change `model` itself and not a copy. After an error it is as it was.
     """
     model = _uncompiled(model)
-    recipe = resolve(recipe, target, has_data=calibration is not None)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("A TorchScript module cannot be quantized. Start from the Python model")
     adapter = adapter_for(model)
+    recipe = resolve(recipe, target, has_data=calibration is not None, knows_paths=adapter.knows_paths(model))
     data = [] if calibration is None else calls_from(calibration, "calibration", model, adapter, tokenizer)
     example = _example(example_inputs, model, adapter)
     patterns = [skip] if isinstance(skip, str) else list(skip)
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         place = None if device is None else torch.device(device)
         program = start_program(model, adapter, recipe, example, data, patterns, place)
-        result: Any = model if inplace else private_copy(model)
+        result: Any = model if inplace else private_copy(model, shares_weights=True)
         float_bytes = stored_bytes(model)
         pipeline.run(program, result)
     attach_record(program, result, float_bytes)

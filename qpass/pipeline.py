@@ -34,7 +34,6 @@ def run(program: Program, destination: nn.Module) -> None:
         rotate_online(program)
     if recipe.smoothing is not None and program.data:
         smooth(program)
-        if recipe.fold_scales:
-            fold_scales(program)
+        fold_scales(program)
     round_sites(program)
     lower(program, destination)

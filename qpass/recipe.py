@@ -14,7 +14,7 @@ class Recipe:
     weight_bits: Literal[8, None] = 8
     activations: Literal["dynamic", "static", "float"] = "dynamic"
     smoothing: float | Literal["auto"] | None = "auto"
-    fold_scales: Literal[True, False] = True
+    fold_scales: Literal["auto", True, False] = "auto"
     rotation: Literal["auto", "online", "folded", None] = "auto"
     rounding: Literal["auto", "nearest", "gptq"] = "auto"
     observer: Literal["auto", "minmax", "percentile", "mse", "entropy"] = "auto"
@@ -42,8 +42,8 @@ PRESETS = {
 }
 
 
-def resolve(recipe: str | Recipe, target: str, has_data: bool) -> Recipe:
-    """The recipe to run: what depends on the target or on having data is settled, and the impossible is refused."""
+def resolve(recipe: str | Recipe, target: str, has_data: bool, knows_paths: bool) -> Recipe:
+    """The recipe to run, with what depends on the target, the data or the model settled. Refuses the impossible."""
     if not isinstance(recipe, Recipe):
         if not isinstance(recipe, str) or recipe not in PRESETS:
             raise ValueError(f"Unknown recipe {recipe!r}. Give a qpass.Recipe, or one of {', '.join(PRESETS)}")
@@ -56,6 +56,9 @@ def resolve(recipe: str | Recipe, target: str, has_data: bool) -> Recipe:
         raise ValueError("GPTQ rounding needs data: pass calibration=")
     if recipe.rotation == "auto":
         recipe = replace(recipe, rotation="folded" if target == "onnx" else "online")
+    if recipe.fold_scales == "auto":
+        # In our own kernels a scale is free, so there a fold is worth no risk of a reader that no trace showed.
+        recipe = replace(recipe, fold_scales=target != "torch" or knows_paths)
     if recipe.rounding == "auto":
         recipe = replace(recipe, rounding="gptq" if has_data else "nearest")
     return recipe

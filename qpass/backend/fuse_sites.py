@@ -3,7 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -16,26 +16,35 @@ LINEAR = torch.ops.qpass.linear.default
 def fuse_sites(graph: fx.Graph) -> int:
     """Returns how many groups were fused."""
     siblings: dict[tuple[Any, ...], list[fx.Node]] = defaultdict(list)
-    writes = 0
+    barriers = 0
     for node in graph.nodes:
         if node.target is LINEAR:
-            x, bias, _, _, *site = node.args
-            if bias is None or bias.op in ("placeholder", "get_attr"):  # type: ignore[union-attr]
-                siblings[x, writes, *site].append(node)
+            x, bias, _, _, *site = cast(tuple[Any, ...], node.args)
+            if (bias is None or bias.op in ("placeholder", "get_attr")) and not _was_written_to(x):
+                siblings[x, barriers, *site].append(node)
         else:
-            writes += _may_write(node)
+            barriers += _is_barrier(node)
     runs = [run for nodes in siblings.values() for run in _adjacent(nodes) if len(run) > 1]
     for run in runs:
         _fuse(graph, run)
     return len(runs)
 
 
-def _may_write(node: fx.Node) -> bool:
-    """Whether the node might change a tensor in place, so that a later layer would see another input."""
-    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-    is_augmented = name.startswith("i") and getattr(operator, name, None) is node.target
-    in_place = node.kwargs.get("inplace") or "out" in node.kwargs or name == "setitem"
-    return node.op.startswith("call") and bool(name.endswith("_") or is_augmented or in_place)
+def _was_written_to(node: fx.Node) -> bool:
+    """Then two layers may see different values. Dynamo's tensors count writes, also those through a view."""
+    value = node.meta.get("example_value")
+    return value is not None and value._version > 0
+
+
+def _is_barrier(node: fx.Node) -> bool:
+    """A switch of grad mode, or a write in an ATen graph: no product moves across one."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target._schema.is_mutable
+    return getattr(node.target, "__name__", "") in (
+        "_set_grad_enabled",
+        "_enter_inference_mode",
+        "_exit_inference_mode",
+    )
 
 
 def _range(node: fx.Node) -> tuple[int, int]:

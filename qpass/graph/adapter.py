@@ -1,5 +1,6 @@
 """What qpass asks about a family of models. This base class answers for a plain `nn.Module`."""
 
+import dataclasses
 import dis
 import inspect
 from collections.abc import Callable
@@ -31,7 +32,13 @@ class Call(NamedTuple):
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+    found = []
+    for leaf in pytree.tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            found.append(leaf)
+        elif dataclasses.is_dataclass(type(leaf)):
+            found += tensors_in([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
+    return found
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -58,6 +65,14 @@ class Adapter:
         """The example with the inputs and outputs that an exported graph should have."""
         return example
 
+    def for_analysis(self, model: nn.Module, call: Call) -> Call:
+        """The call, asking for every output that a fold has to leave as it is."""
+        return call
+
+    def knows_paths(self, model: nn.Module) -> bool:
+        """Whether `paths` covers the ways that this model is run."""
+        return False
+
     def context_length(self, model: nn.Module) -> int | None:
         """The most tokens that the model takes at once, if known."""
         return None
@@ -80,16 +95,24 @@ class Adapter:
         for kind in dict.fromkeys(base for module in model.modules() for base in type(module).__mro__):
             if kind is object or self._is_trusted(kind):
                 continue
-            for name, method in vars(kind).items():
+            for name, member in vars(kind).items():
+                method = getattr(member, "__func__", member)  # A static or class method's function.
                 if not inspect.isfunction(method) or name in ("__init__", "extra_repr", "reset_parameters"):
                     continue
                 if name != "forward" and not name.startswith("_"):
                     return f"{kind.__name__}.{name} was not traced"
-                if any(
-                    "JUMP" in step.opname and "_IF_" in step.opname for step in dis.Bytecode(inspect.unwrap(method))
-                ):
+                if self._branches(inspect.unwrap(method), set()):
                     return f"{kind.__name__}.{name} has branches that a trace does not show"
         return None
+
+    def _branches(self, function: Any, seen: set[Any]) -> bool:
+        """Whether the function, or one that it names, has a conditional jump."""
+        seen.add(function)
+        if any("JUMP" in step.opname and "_IF_" in step.opname for step in dis.Bytecode(function)):
+            return True
+        scope = inspect.getclosurevars(function)
+        helpers = filter(inspect.isfunction, (*scope.globals.values(), *scope.nonlocals.values()))
+        return any(self._branches(f, seen) for f in helpers if f not in seen and not self._is_trusted(f))
 
     def is_watched(self, module: nn.Module) -> bool:
         """Whether a user's code sees what goes into or out of this module."""

@@ -39,6 +39,10 @@ def as_call(batch: Any, argument: str, model: nn.Module) -> Call:
     else:
         raise TypeError(f"{argument}= has a {type(batch).__name__}, where a tensor, a tuple or a mapping should be")
     signature = inspect.signature(type(model).forward)
+    if isinstance(batch, Mapping) and len(signature.parameters) == 2 and signature.parameters.keys().isdisjoint(batch):
+        only = list(signature.parameters.values())[1]
+        if only.kind == only.POSITIONAL_OR_KEYWORD:
+            return Call((dict(batch),), {})  # The model takes the whole batch as its one argument.
     try:
         signature.bind(model, *call.args, **call.kwargs)
     except TypeError as error:
@@ -100,5 +104,8 @@ def _is_padding(mask: Any, call: Call) -> bool:
     """Ones and zeros over the batch and positions of another input; not an additive or a causal mask."""
     if not isinstance(mask, Tensor) or mask.ndim != 2 or not ((mask == 0) | (mask == 1)).all():
         return False
-    covers_an_input = any(other is not mask and other.shape[:2] == mask.shape for other in call.tensors())
-    return covers_an_input and bool(not mask.is_floating_point() or mask.any())
+    if mask.dtype == torch.bool or mask.is_floating_point():
+        is_causal = len(mask) == mask.shape[1] > 2 and torch.equal(mask, torch.ones_like(mask).tril())
+        if is_causal or not mask.any():
+            return False
+    return any(other is not mask and other.shape[:2] == mask.shape for other in call.tensors())

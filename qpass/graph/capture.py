@@ -36,7 +36,7 @@ class ModuleCall:
 @dataclass(eq=False)
 class Trace:
     """A node's `meta` has its `position`; a tensor's `shape`, `stride`, `dtype` and `device`; for `get_attr`, the
-    `tensor` itself; and `watched_by`, if a user's hook sees it."""
+    `tensor` itself; and `watched_by`, if code outside the graph sees it."""
 
     graph: fx.Graph = field(default_factory=fx.Graph)
     calls: list[ModuleCall] = field(default_factory=list)  # Inner ones before the outer ones that hold them.
@@ -55,6 +55,7 @@ def capture(model: nn.Module, call: Call, adapter: Adapter) -> Trace:
         with _PythonReads(recorder), recorder:
             result = model(*args, **kwargs)
     recorder.add("output", "output", ([recorder.node_of(tensor) for tensor in tensors_in(result)],))
+    recorder.mark_survivors(tensors_in(result))
     return recorder.trace
 
 
@@ -100,6 +101,13 @@ class _Recorder(TorchDispatchMode):
             node.meta["tensor"] = tensor
             self._describe(node, tensor)
         return self._nodes[tensor]
+
+    def mark_survivors(self, outputs: list[Tensor]) -> None:
+        """A tensor that outlives the call and is no output was put somewhere, to be read later."""
+        returned = {*outputs, *(output._base for output in outputs)}
+        for tensor, node in self._nodes.items():
+            if node.op == "call_function" and tensor not in returned:
+                node.meta.setdefault("watched_by", "code that keeps it after the call")
 
     def note_read(self, tensors: list[Tensor]) -> None:
         """Python has seen these values, and may branch on them."""
@@ -162,7 +170,7 @@ def _recording_calls(model: nn.Module, recorder: _Recorder, adapter: Adapter) ->
 
     def mark(module: nn.Module, values: Any) -> None:
         for tensor in tensors_in(values) if module in watched else ():
-            recorder.node_of(tensor).meta["watched_by"] = names[module] or "the model"
+            recorder.node_of(tensor).meta["watched_by"] = f"a hook on {names[module] or 'the model'}"
 
     def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         mark(module, (args, kwargs))

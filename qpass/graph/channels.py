@@ -151,7 +151,7 @@ class ChannelAnalysis:
             if result is None or (isinstance(result, Tensor) and (result == _UNLABELLED).all()):
                 continue
             if "watched_by" in node.meta:
-                raise Declined(f"a hook on {node.meta['watched_by']} sees its input")
+                raise Declined(f"its input is seen by {node.meta['watched_by']}")
             if name_of(node) == "add":
                 if node.meta["shape"][-1] != fold.channels or not torch.equal(
                     _per_channel(result), _per_channel(labels)
@@ -181,7 +181,7 @@ class ChannelAnalysis:
         if len(names) != 1:
             raise Declined(f"{layer_name(names[0]) if names else 'the parameter before it'} is tied")
         if parameter in self._program.skipped:
-            raise Declined(f"{layer_name(names[0])} is skipped")
+            raise Declined(f"{layer_name(names[0])} is left as it was ({self._program.skipped[parameter]})")
         node = self._trace.attributes[parameter]
         while len(node.users) == 1 and len((user := next(iter(node.users))).all_input_nodes) == 1:
             node = user

@@ -61,7 +61,7 @@ class Site:
 
 @dataclass(eq=False)
 class Program:
-    """A private copy of the user's model, and what is known about it. Passes never write into a tensor."""
+    """A private copy of the user's model, and what is known about it."""
 
     model: nn.Module
     adapter: Adapter
@@ -70,8 +70,9 @@ class Program:
     example: Call | None
     data: list[Call]
     has_real_data: bool
-    skipped: set[nn.Parameter]
+    skipped: dict[nn.Parameter, str]  # To be left exactly as they are, and why.
     names: dict[nn.Parameter, list[str]]
+    originals: set[nn.Parameter]  # The user's own, which the copy must never reach.
     trace: Trace | None = None  # Of the example: the graph that analyses read.
     traced_data: list[tuple[Trace, Call]] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)

@@ -44,7 +44,7 @@ def stream_into(last: ModuleCall, trace: Trace, analysis: ChannelAnalysis, sites
         raise Declined("a module at one of its ends is called more than once")
     for node in (*nodes, first):
         if "watched_by" in node.meta:
-            raise Declined(f"a hook on {node.meta['watched_by']} sees it")
+            raise Declined(f"it is seen by {node.meta['watched_by']}")
         for user in node.users:
             is_unaffected = user.op == "output" or (node is first and not _inside(user, [entry]))
             if not (is_unaffected or user in nodes or _inside(user, [*inner, last])):

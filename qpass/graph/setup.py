@@ -25,16 +25,20 @@ def start_program(
     skip: Iterable[str],
     device: torch.device | None,
 ) -> Program:
-    model = private_copy(model)
+    originals, model = set(model.parameters()), private_copy(model)
     names: dict[nn.Parameter, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
     skipped_names = {name for pattern in skip for name in _covered(pattern, model)}
-    skipped = {parameter for parameter, aliases in names.items() if not skipped_names.isdisjoint(aliases)}
-    program = Program(model, adapter, recipe, device, example, data, bool(data), skipped, dict(names))
+    skipped = {p: "skipped" for p, aliases in names.items() if not skipped_names.isdisjoint(aliases)}
+    for module in model.modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            skipped |= dict.fromkeys(module.parameters(), "inside a TorchScript module")
+    program = Program(model, adapter, recipe, device, example, data, bool(data), skipped, dict(names), originals)
 
     inferred = _working_example(program) if example is None or not data else None
-    program.example = example or inferred or next(iter(data), None)
+    if example := example or inferred or next(iter(data), None):
+        program.example = adapter.for_analysis(model, example)
     if not data and recipe.smoothing is not None:
         program.data = adapter.stand_in_data(model) if inferred else []
         source = "smoothing comes from random input" if program.data else "nothing is smoothed"
@@ -47,16 +51,21 @@ def start_program(
     return program
 
 
-def private_copy(model: nn.Module) -> nn.Module:
-    """A copy in eval mode whose matrices share the original's memory. It runs its own weights, uncompiled."""
-    memo: dict[int, object] = {
-        id(parameter): nn.Parameter(parameter.data, parameter.requires_grad)
-        for parameter in model.parameters()
-        if type(parameter) is nn.Parameter and parameter.ndim > 1
-    }
-    for module in model.modules():
-        # A compiled method is a function that holds the original module, and `deepcopy` would share it.
-        memo.update({id(value): _STALE for value in vars(module).values() if _is_compiled_method(value)})
+def private_copy(model: nn.Module, shares_weights: bool = False) -> nn.Module:
+    """A copy in eval mode that runs its own weights, uncompiled.
+
+    With `shares_weights` its parameters are views of the original's. It must not run: a model may write to them.
+    """
+    memo: dict[int, object] = {}
+    for parameter in model.parameters():
+        if type(parameter) is nn.Parameter:
+            data = parameter.data if shares_weights and not parameter.is_inference() else parameter.detach().clone()
+            memo[id(parameter)] = nn.Parameter(data.data, parameter.requires_grad)
+    for value in (value for module in model.modules() for value in vars(module).values()):
+        if _is_compiled_method(value):
+            memo[id(value)] = _STALE  # A function that holds the original module, which `deepcopy` would share.
+        elif isinstance(value, torch.Tensor) and not value.is_leaf:
+            memo[id(value)] = value.detach().clone()  # As pruning leaves; `deepcopy` refuses it.
     twin = copy.deepcopy(model, memo)
     for module in twin.modules():
         for name in [name for name, value in vars(module).items() if value is _STALE]:

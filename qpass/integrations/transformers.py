@@ -33,10 +33,13 @@ class TransformersAdapter(Adapter):
                 main = torch.randn(1, 4000, generator=generator).to(model.dtype)
             case _:
                 return None
-        # With the hidden states among the outputs, no fold changes their basis.
-        return self.prepare(
-            model, Call((), {model.main_input_name: main, **_accepted(model, output_hidden_states=True)})
-        )
+        return self.prepare(model, Call((), {model.main_input_name: main}))
+
+    def for_analysis(self, model: Any, call: Call) -> Call:
+        return Call(call.args, call.kwargs | _accepted(model, output_hidden_states=True))
+
+    def knows_paths(self, model: Any) -> bool:
+        return all(self._is_trusted(type(module)) for module in model.modules())
 
     def stand_in_data(self, model: Any) -> list[Call]:
         if model.main_input_name != "input_ids":
@@ -66,8 +69,8 @@ class TransformersAdapter(Adapter):
 
     def context_length(self, model: Any) -> int | None:
         length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        # Some encoders number their positions from 2.
-        return length - 2 * (not model.can_generate()) if length and length > 2 else None
+        # Some models number their positions from 2.
+        return length - 2 if length and length > 2 else None
 
     def paths(self, model: Any, example: Call) -> list[Path]:
         ways = (_plain, _padded, _from_embeddings, _decoding)

@@ -42,8 +42,10 @@ def _is_matrix(weight: Any, transposed: bool) -> bool:
 
 
 def _product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-    # A layer kept wider than its model, as against overflow, still gives its own dtype.
-    if x.dtype != weight.dtype and x.is_floating_point() and not torch.is_autocast_enabled(x.device.type):
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    elif x.dtype != weight.dtype and x.is_floating_point():
+        # A layer kept wider than its model, as against overflow, still gives its own dtype.
         x = x.to(torch.promote_types(x.dtype, weight.dtype))
     return ops.linear(x, bias, weight.start, weight.start + weight.outputs, weight.store.operands())
 
@@ -78,7 +80,8 @@ def _matmul(input: Any, other: Any = None, **rest: Any) -> Tensor | None:
         return _product(input, other, None)
     if input.ndim != 3 or input.shape[0] != other.shape[0]:
         return None
-    experts = torch.arange(other.experts, device=input.device) if other.chosen is None else other.chosen
+    experts = torch.arange(other.experts, device=input.device)
+    experts = experts if other.chosen is None else experts[other.chosen]
     rows = input.shape[1]
     return _by_expert(input.flatten(0, 1), other, experts.repeat_interleave(rows)).view(-1, rows, other.outputs)
 

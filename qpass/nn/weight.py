@@ -147,7 +147,8 @@ class QuantizedWeight(functions.Packed):
             raise AttributeError(f"A quantized weight has no attribute {name!r}")
         if name.endswith("_"):
             raise AttributeError(f"A quantized weight cannot be changed in place, as {name!r} would")
-        return getattr(self.dequantize(), name)
+        is_about_kind = name.startswith("is_") or name in ("element_size", "grad", "layout")
+        return getattr(self.store.dtype_probe.to(self.dtype) if is_about_kind else self.dequantize(), name)
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -84,7 +84,7 @@ def _why_not(
 ) -> str | None:
     parameter = weight.parameter
     if parameter in program.skipped:
-        return "skipped"
+        return program.skipped[parameter]
     if not products and not is_torch_layer:
         if weight.is_looked_up:
             return "an embedding table that no output layer shares"

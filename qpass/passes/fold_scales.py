@@ -8,6 +8,9 @@ from qpass.passes import folding
 
 
 def fold_scales(program: Program) -> None:
+    if not program.recipe.fold_scales:
+        program.notes.append("Smoothing scales are applied inside the kernels; Recipe(fold_scales=True) folds them.")
+        return
     sites = [site for site in program.sites if site.smoothing is not None]
     for site, (fold, scales) in folding.fold_each(program, sites, _fold, "scales stay in the kernel").items():
         shift, multiplier, _ = site.transform

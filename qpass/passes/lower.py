@@ -1,5 +1,6 @@
 """Bind the result into a live model: a packed store for each site, and a view of it in place of each weight."""
 
+import torch
 from torch import nn
 
 from qpass.graph.program import Program, Site
@@ -11,14 +12,21 @@ def lower(program: Program, model: nn.Module) -> None:
     """`model` has the structure of the program's, but no pass has run or changed it, so everything is found by name."""
     stores = {site: _store(site) for site in program.sites}
     quantized = {parameter for site in program.sites for parameter in site.parameters}
-    # Cloned, since they may still share the user's memory.
-    floats = {names[0]: p.data.clone() for p, names in program.names.items() if p not in quantized}
-    for name, value in floats.items():
-        model.get_parameter(name).data = value
+    targets = dict(model.named_parameters(remove_duplicate=False))
+    for parameter, (name, *_) in program.names.items():
+        if parameter not in quantized:
+            target = targets[name]
+            # A skipped one is cloned, since it may be a view of the user's.
+            value = target.detach().clone() if parameter in program.skipped else parameter.data
+            with torch.inference_mode(target.is_inference()):
+                target.data = value.clone() if target.is_inference() else value
     for site, store in stores.items():
         _bind(site, store, model)
     for name, rotation in program.boundaries:
         rotate_input(model.get_submodule(name), rotation)
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False  # It decides by its first layer, and only float layers take those.
 
 
 def _store(site: Site) -> PackedStore:

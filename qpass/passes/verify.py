@@ -24,5 +24,5 @@ def verify_sites(program: Program) -> None:
         reasons = "; ".join(f"{count} x {why}" for why, count in Counter(program.left_float.values()).items())
         hint = "" if program.trace else " Weights outside torch's own layers are found only with example_inputs=."
         raise ValueError(f"This model has nothing to quantize ({reasons or 'it has no weight matrix'}).{hint}")
-    if program.trace is not None and program.trace.attributes.keys().isdisjoint(program.names):
-        raise ValueError("A copy of this model does not run its own weights. Is its `forward` bound to the original?")
+    if program.trace is not None and not program.originals.isdisjoint(program.trace.attributes):
+        raise ValueError("A copy of this model does not run its own weights. Is a `forward` bound to the original?")

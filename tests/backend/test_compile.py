@@ -59,17 +59,32 @@ class Pair(nn.Module):
         x = x.clone()
         first = self.a(x)
         if overwrite:
-            x += 1
+            nn.functional.leaky_relu(x[:, :16], 0.1, True)
         return torch.cat([first.view(-1), self.b(x).view(-1)])
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize(("overwrite", "count"), [(False, 1), (True, 2)])
-def test_layers_fuse_unless_their_input_changes_between_them(overwrite, count):
+def test_layers_fuse_unless_their_input_changes_between_them(overwrite, count, mode):
     x = torch.randn(3, 32)
     q = qpass.quantize(Pair(), example_inputs=x)
     expected, products = q(x, overwrite), fused(q)
-    assert torch.equal(q(x, overwrite), expected)
+    with mode():
+        assert torch.equal(q(x, overwrite), expected)
     assert products == [count]
+
+
+def test_a_layer_under_no_grad_keeps_it_to_itself():
+    class Half(Pair):
+        def forward(self, x):
+            with torch.no_grad():
+                first = self.a(x)
+            return first, self.b(x)
+
+    x = torch.randn(3, 32, requires_grad=True)
+    q = qpass.quantize(Half(), example_inputs=x)
+    fused(q)
+    assert [result.requires_grad for result in q(x)] == [False, True]
 
 
 def test_the_backend_generates_what_eager_does():
@@ -103,8 +118,8 @@ def test_a_compiled_float_model_quantizes_to_a_copy_that_runs_its_own_weights(ho
 
 
 def test_a_forward_bound_to_the_original_is_refused():
-    model = mlp(16, 16)
-    original = model.forward
-    model.forward = lambda x: original(x)
+    model = mlp(16, 16, 16)
+    original = model[0].forward
+    model[0].forward = lambda x: original(x)
     with pytest.raises(ValueError, match="own weights"):
         qpass.quantize(model, example_inputs=torch.randn(2, 16))

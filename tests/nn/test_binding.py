@@ -150,3 +150,28 @@ def test_operators_pass_torchs_own_checks():
     torch.library.opcheck(torch.ops.qpass.linear, (torch.randn(3, 40, requires_grad=True), torch.randn(24), *site))
     torch.library.opcheck(torch.ops.qpass.weight_rows, (torch.tensor([[1, 5]]), *site))
     torch.library.opcheck(torch.ops.qpass.expert_linear, (torch.randn(3, 40), torch.tensor([1, 0, 1]), 12, *site))
+
+
+def test_autocast_gives_its_dtype():
+    model = tiny("llama")
+    q = qpass.quantize(model)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        ours, theirs = logits(q), logits(model)
+    assert ours.dtype == theirs.dtype == torch.bfloat16
+    assert relative_error(ours, theirs) < 0.03
+
+
+def test_experts_are_indexed_as_a_tensor_is():
+    experts = qpass.quantize(tiny("mixtral")).model.layers[0].mlp.experts.down_proj
+    x, chosen = torch.randn(2, 128, 3), torch.tensor([-1, 1])
+    assert relative_error(torch.bmm(experts[chosen], x), experts.dequantize()[chosen] @ x) < 0.02
+    with pytest.raises(IndexError):
+        torch.bmm(experts[chosen + 3], x)
+
+
+def test_an_encoder_with_a_float_first_layer_takes_a_padding_mask():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 9, 64), torch.arange(9) >= torch.tensor([[6], [9]])
+    with torch.no_grad():
+        results = [each(x, src_key_padding_mask=padding) for each in (qpass.quantize(model, skip=["layers.0"]), model)]
+    assert relative_error(results[0][~padding], results[1][~padding]) < 0.02

@@ -22,7 +22,7 @@ from tests.models import (
     uneven_rows,
 )
 
-UNROUNDED = qpass.Recipe(weight_bits=None, activations="float", smoothing=0.5)
+UNROUNDED = qpass.Recipe(weight_bits=None, activations="float", smoothing=0.5, fold_scales=True)
 FOLDED = dataclasses.replace(UNROUNDED, rotation="folded")
 
 
@@ -254,3 +254,51 @@ def test_a_zero_gain_does_not_spoil_the_rotation():
     model = tiny("gpt2")
     model.transformer.h[0].ln_1.weight.data[3] = 0
     rewritten(model, FOLDED)
+
+
+def test_a_plain_module_is_not_folded_unless_asked():
+    model, x = mlp(32, 32, 32), uneven_rows(5, 32)
+    q = rewritten_rows(model, dataclasses.replace(UNROUNDED, fold_scales="auto"))
+    assert relative_error(q[0](x), model[0](x)) < 2e-5
+    assert "fold_scales=True" in qpass.summary(q)
+    assert "folded into" in qpass.summary(qpass.quantize(tiny("llama")))
+
+
+def test_hidden_states_keep_their_basis_with_a_users_example():
+    model = tiny("qwen2")
+    q = rewritten(model, example_inputs=tokens())
+    assert relative_error(*(each.model(tokens()).last_hidden_state for each in (q, model))) < 2e-5
+
+
+@dataclasses.dataclass
+class Features:
+    values: torch.Tensor
+
+
+def add_if_given(h, extra):
+    return h if extra is None else h + extra
+
+
+class Returned(Wired):
+    def forward(self, x):
+        h = self.norm(x)
+        return self.c(self.b(self.a(h))), Features(h)
+
+
+class Kept(Wired):
+    def forward(self, x):
+        self.features = self.norm(x)
+        return self.c(self.b(self.a(self.features)))
+
+
+class Helped(Wired):
+    def forward(self, x, extra=None):
+        return self.c(self.b(self.a(add_if_given(self.norm(x), extra))))
+
+
+@pytest.mark.parametrize(("kind", "reason"), [(Returned, "output"), (Kept, "keeps it"), (Helped, "has branches")])
+def test_readers_that_are_easy_to_miss(kind, reason):
+    model = kind()
+    q = qpass.quantize(model, UNROUNDED, calibration=[uneven_rows(100, 32)])
+    assert reason in story(q, "a")
+    assert torch.equal(q.norm.weight, model.norm.weight)
