@@ -32,7 +32,8 @@ PRODUCTS = {**dict.fromkeys(FAMILIES, 9), "phi": 7, "bert": 10, "opt_post_norm":
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_graph_with_one_product_a_site(family):
-    q = qpass.quantize(tiny(family))
+    # Under torch 2.11, building T5's cache breaks the float model's graph too.
+    q = qpass.quantize(tiny(family, use_cache=family != "t5"))
     expected, products = logits(q), fused(q)
     assert relative_error(logits(q), expected) < 1e-6
     assert products == [PRODUCTS[family]]
