@@ -41,7 +41,7 @@ def _is_matrix(weight: Any, transposed: bool) -> bool:
     return isinstance(weight, Packed) and not weight.experts and weight.transposed == transposed
 
 
-def _product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+def product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
     elif x.dtype != weight.dtype and x.is_floating_point():
@@ -57,14 +57,14 @@ def _by_expert(x: Tensor, weight: Any, experts: Tensor) -> Tensor:
 
 def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor | None:
     if _is_matrix(weight, False) and not isinstance(input, Packed) and (bias is None or bias.ndim == 1):
-        return _product(input, weight, bias)
+        return product(input, weight, bias)
     return None
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any, **scaling: Any) -> Tensor | None:
     if scaling or not isinstance(mat1, Tensor) or not _is_matrix(mat2, transposed=True):
         return None
-    return _product(mat1, mat2, input) if input.shape == (mat2.outputs,) else _product(mat1, mat2, None) + input
+    return product(mat1, mat2, input) if input.shape == (mat2.outputs,) else product(mat1, mat2, None) + input
 
 
 def _matmul(input: Any, other: Any = None, **rest: Any) -> Tensor | None:
@@ -77,7 +77,7 @@ def _matmul(input: Any, other: Any = None, **rest: Any) -> Tensor | None:
     if not isinstance(input, Tensor) or not other.transposed:
         return None
     if not other.experts:
-        return _product(input, other, None)
+        return product(input, other, None)
     if input.ndim != 3 or input.shape[0] != other.shape[0]:
         return None
     experts = torch.arange(other.experts, device=input.device)

@@ -6,6 +6,7 @@ from torch import nn
 from qpass.graph.program import Program, Site
 from qpass.nn import PackedStore, QuantizedWeight
 from qpass.nn.boundary import rotate_input
+from qpass.nn.linear import take_shortcut
 
 
 def lower(program: Program, model: nn.Module) -> None:
@@ -25,6 +26,8 @@ def lower(program: Program, model: nn.Module) -> None:
     for name, rotation in program.boundaries:
         rotate_input(model.get_submodule(name), rotation)
     for module in model.modules():
+        if module is not model:  # The model itself keeps its class.
+            take_shortcut(module)
         if isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False  # It decides by its first layer, and only float layers take those.
 
