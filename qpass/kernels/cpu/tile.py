@@ -77,7 +77,7 @@ def _emit_tile(builder: ir.IRBuilder, dot: Dot, strip: Strip, column: ir.Value, 
             for weight, total in zip(weights, row_sums, strict=True):
                 builder.store(dot.accumulate(builder, builder.load(total), weight, activations), total)
 
-    # Two steps a turn share the address arithmetic; with four, LLVM spills.
+    # Two steps a turn share the address arithmetic; four measured slower.
     with cgutils.for_range_slice(builder, index(0), strip.steps, index(2)) as (step, _):
         emit_step(step)
         emit_step(builder.add(step, index(1)))
