@@ -1,4 +1,4 @@
-"""llm-compressor's W8A8 recipes. It pins its own transformers, so it runs in an environment of its own."""
+"""llm-compressor's recipes. It pins its own transformers, so it runs in an environment of its own."""
 
 from typing import Literal
 
@@ -7,10 +7,12 @@ from torch.utils.data import DataLoader
 
 from bench.models import HEAD, require_linear_layers
 
-Method = Literal["no data", "SmoothQuant + GPTQ", "static"]
+Method = Literal["no data", "SmoothQuant + GPTQ", "static", "w4a16 nearest", "w4a16 GPTQ", "w4a16 AWQ"]
 # From its own W8A8 example.
 SMOOTHING = 0.8
 HADAMARD_WIDTH = 64
+# Its groups must divide every width, so its usual 128 does not fit this model.
+GROUP_SIZE = 64
 
 
 def quantize(model: nn.Module, windows: list[Tensor], method: Method, hadamard: bool) -> nn.Module:
@@ -18,21 +20,28 @@ def quantize(model: nn.Module, windows: list[Tensor], method: Method, hadamard: 
 
     require_linear_layers(model)
     samples = [{"input_ids": window, "attention_mask": window.new_ones(window.shape)} for window in windows]
-    data = {} if method == "no data" else {"dataset": DataLoader(samples, batch_size=None)}
+    data = {} if method in ("no data", "w4a16 nearest") else {"dataset": DataLoader(samples, batch_size=None)}
     return oneshot(model=model, recipe=_recipe(method, hadamard), **data)
 
 
 def _recipe(method: Method, hadamard: bool) -> list:
     from compressed_tensors.quantization import QuantizationArgs, preset_name_to_scheme
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
-    from llmcompressor.modifiers.transform import QuIPModifier, SmoothQuantModifier
+    from llmcompressor.modifiers.transform import AWQModifier, QuIPModifier, SmoothQuantModifier
 
     scheme = preset_name_to_scheme("W8A8", ["Linear"])
     if method == "static":
         scheme.input_activations = QuantizationArgs(num_bits=8, strategy="tensor", symmetric=False, dynamic=False)
+    if method.startswith("w4a16"):
+        scheme = preset_name_to_scheme("W4A16_ASYM", ["Linear"])
+        scheme.weights.group_size = GROUP_SIZE
     layers = {"config_groups": {"linear": scheme}, "ignore": [HEAD]}
     rotation = QuIPModifier(rotations=["v"], transform_type="hadamard", transform_block_size=HADAMARD_WIDTH)
     rotations = [rotation] if hadamard else []
-    if method == "no data":
+    if method in ("no data", "w4a16 nearest"):
         return [*rotations, QuantizationModifier(**layers)]
+    if method == "w4a16 GPTQ":
+        return [*rotations, GPTQModifier(**layers)]
+    if method == "w4a16 AWQ":
+        return [AWQModifier(), *rotations, QuantizationModifier(**layers)]
     return [SmoothQuantModifier(smoothing_strength=SMOOTHING), *rotations, GPTQModifier(**layers)]

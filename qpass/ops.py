@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from qpass.kernels import reference
-from qpass.kernels.operands import Operands
+from qpass.kernels.operands import TENSOR_FIELDS, Operands
 from qpass.numerics import packing
 
 # Each operator ends with a range of the site's outputs, and the fields of `Operands`.
 _SITE = (
-    "int start, int stop, Tensor codes, Tensor scale, Tensor offset, Tensor shift, Tensor multiplier, "
-    "Tensor? input_scale, int block, bool rounds_input"
+    "int start, int stop, Tensor codes, Tensor scale, Tensor? offset, Tensor? shift, Tensor multiplier, "
+    "Tensor? input_scale, Tensor? input_clip, Tensor? groups, "
+    "int block, int input_bits, bool input_symmetric, int bits, int group_size"
 )
 _library = torch.library.Library("qpass", "DEF")
 _library.define(f"linear(Tensor x, Tensor? bias, {_SITE}) -> Tensor")
@@ -29,15 +30,18 @@ class Kernel(NamedTuple):
     linear: Callable[[Tensor, Tensor | None, int, int, Operands], Tensor]
 
 
-def laid_out(plain: Tensor) -> Tensor:
-    """Plain codes in the layout that their device's kernel reads."""
-    return packing.tile(plain) if plain.is_cpu and plain.dtype == torch.int8 else plain
+def laid_out(plain: Operands) -> Operands:
+    """A site with plain codes and groups, in the layout that its device's kernel reads."""
+    if not plain.codes.is_cpu or plain.codes.is_floating_point():
+        return plain
+    groups = None if plain.groups is None else packing.tile(plain.groups, 1)
+    return plain._replace(codes=packing.tile(plain.codes), groups=groups)
 
 
 def kernel_for(codes: Tensor) -> Kernel:
     if codes.is_cpu and packing.is_tiled(codes):
         return _native_kernel("cpu")
-    if codes.is_cuda and codes.dtype == torch.int8 and _triton_serves(codes.device):
+    if codes.is_cuda and not codes.is_floating_point() and _triton_serves(codes.device):
         return _native_kernel("gpu")
     return Kernel("torch twin", reference.linear)
 
@@ -72,8 +76,8 @@ def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands
 
 def _run_linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands) -> Tensor:
     # Kernels read raw pointers, so what torch's own operators check is checked here.
-    if x.shape[-1] != site.shift.shape[0]:
-        raise ValueError(f"This layer takes {len(site.shift)} input channels, but its input is {tuple(x.shape)}")
+    if x.shape[-1] != site.multiplier.shape[0]:
+        raise ValueError(f"This layer takes {len(site.multiplier)} input channels, but its input is {tuple(x.shape)}")
     if not 0 <= start <= stop <= site.scale.shape[0] or (bias is not None and bias.shape != (stop - start,)):
         raise ValueError(f"Outputs {start} to {stop} do not fit the site's {len(site.scale)} outputs, or the bias")
     device = site.codes.device
@@ -91,18 +95,19 @@ def _linear(x: Tensor, bias: Tensor | None, start: int, stop: int, *site: Any) -
 
 @torch.library.register_fake("qpass::linear")
 def _linear_fake(x: Tensor, bias: Tensor | None, start: int, stop: int, *site: Any) -> Tensor:
-    torch._check(x.shape[-1] == Operands(*site).shift.shape[0])  # So that a trace fixes the width.
+    torch._check(x.shape[-1] == Operands(*site).multiplier.shape[0])  # So that a trace fixes the width.
     return x.new_empty(*x.shape[:-1], stop - start)
 
 
 def _keep_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, _, ctx.start, ctx.stop, *tensors, ctx.block, ctx.rounds_input = inputs
-    ctx.save_for_backward(*tensors)
+    _, _, ctx.start, ctx.stop, *site = inputs
+    ctx.form = site[TENSOR_FIELDS:]
+    ctx.save_for_backward(*site[:TENSOR_FIELDS])
 
 
 def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     """Straight through the rounding, to the input and the bias."""
-    site = (*ctx.saved_tensors, ctx.block, ctx.rounds_input)
+    site = (*ctx.saved_tensors, *ctx.form)
     every_row = torch.arange(ctx.stop - ctx.start, device=gradient.device)
     weight = torch.ops.qpass.weight_rows(every_row, ctx.start, ctx.stop, *site).to(gradient.dtype)
     to_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if ctx.needs_input_grad[1] else None
@@ -136,5 +141,5 @@ def _weight_rows(indices: Tensor, start: int, stop: int, *site: Any) -> Tensor:
 
 @torch.library.register_fake("qpass::weight_rows")
 def _weight_rows_fake(indices: Tensor, start: int, stop: int, *site: Any) -> Tensor:
-    shift = Operands(*site).shift
-    return shift.new_empty(*indices.shape, shift.shape[0])
+    multiplier = Operands(*site).multiplier
+    return multiplier.new_empty(*indices.shape, multiplier.shape[0])

@@ -84,7 +84,7 @@ def _as_it_runs(layer: Layer, weight_name: str, model: nn.Module) -> Layer:
     store = getattr(getattr(model.get_submodule(path), attribute), "store", None)
     if not isinstance(store, PackedStore):
         return layer if layer.site is None else Layer(layer.name, "float", remarks=("replaced after quantizing",))
-    is_dynamic = store.input_scale is None
+    is_dynamic = store.operands().input_scale is None
     format = layer.format.removesuffix("-static") if is_dynamic else layer.format
     return replace(layer, format=format, kernel=ops.kernel_for(store.codes).name)
 

@@ -48,7 +48,7 @@ class Site:
 
     @property
     def width(self) -> int:
-        return len(self.transform.shift)
+        return len(self.transform.multiplier)
 
     @property
     def parameters(self) -> list[nn.Parameter]:
@@ -56,7 +56,7 @@ class Site:
 
     def matrix(self) -> Tensor:
         """All weights as one float32 [outputs, inputs] matrix, where calibration runs."""
-        return torch.cat([weight.matrix().to(self.transform.shift) for weight in self.weights])
+        return torch.cat([weight.matrix().to(self.transform.multiplier) for weight in self.weights])
 
 
 @dataclass(eq=False)

@@ -1,21 +1,30 @@
 """The torch twins. They define each kernel's result, and run where no kernel of ours does."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from qpass.kernels.operands import Operands
-from qpass.numerics import int8, packing
+from qpass.numerics import groups, packing
 
 # float32 holds every integer up to 2^24, so it sums this many products of codes exactly, on any device.
 _EXACT_RUN = 1024
 
 
 def round_rows(x: Tensor, site: Operands) -> tuple[Tensor, Tensor]:
-    """Transform and round each row: its codes, and its scale as a column. A row that is not finite has a NaN scale."""
-    values = site.transform.of_input(x)
-    peak = values.abs().amax(-1, keepdim=True)
-    scale = (int8.scale_for(peak) if site.input_scale is None else site.input_scale) + 0 * peak
-    return int8.round_to_grid(values, scale).nan_to_num().to(torch.int8), scale
+    """Transform and round each row: its codes, and its scale as a column."""
+    codes, scale = site.input_grid.round(site.transform.of_input(x))
+    return codes.nan_to_num().to(torch.int8), scale
+
+
+def levels(site: Operands, rows_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """What `scale` multiplies, in the rows that `rows_of` picks: int8 but for wide groups, whose levels are float32."""
+    if site.groups is None:
+        return rows_of(site.codes)
+    whole = groups.levels(rows_of(site.codes), rows_of(site.groups), site.bits, site.group_size)
+    kind = torch.int8 if site.groups.dtype == groups.NARROW else torch.float32
+    return whole[:, : packing.padded(len(site.multiplier))].to(kind)
 
 
 def integer_product(left: Tensor, right: Tensor) -> Tensor:
@@ -26,15 +35,15 @@ def integer_product(left: Tensor, right: Tensor) -> Tensor:
 
 def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands) -> Tensor:
     """`x` times the site's outputs `start` to `stop`, in the dtype of `x`. `bias` covers those outputs alone."""
-    codes, scale = packing.plain_rows(site.codes, start, stop), site.scale[start:stop]
+    weight, scale = levels(site, lambda stored: packing.plain_rows(stored, start, stop)), site.scale[start:stop]
     with torch.autocast(x.device.type, enabled=False):
         if not site.rounds_input:
-            product = site.transform.of_input(x) @ codes.float().T * scale
+            product = site.transform.of_input(x) @ weight.float().T * scale
         else:
             rows, row_scale = round_rows(x, site)
-            sums = integer_product(rows, codes) if codes.dtype == torch.int8 else rows.float() @ codes.T
+            sums = integer_product(rows, weight) if weight.dtype == torch.int8 else rows.float() @ weight.T
             product = sums.float() * (row_scale * scale)
-    offset = site.offset[start:stop]
+    offset = 0.0 if site.offset is None else site.offset[start:stop]
     return (product + (offset if bias is None else offset + bias.float())).to(x.dtype)
 
 
@@ -43,5 +52,6 @@ def weight_rows(indices: Tensor, start: int, stop: int, site: Operands) -> Tenso
     flat = indices.reshape(-1)
     scale = site.scale[start:stop].index_select(0, flat)  # First, since it refuses an index out of range.
     with torch.autocast(indices.device.type, enabled=False):
-        rows = site.transform.original_weight(packing.gather_rows(site.codes, flat + start) * scale[:, None])
+        transformed = levels(site, lambda stored: packing.gather_rows(stored, flat + start)) * scale[:, None]
+        rows = site.transform.original_weight(transformed)
     return rows.unflatten(0, indices.shape) if indices.ndim else rows[0]

@@ -45,7 +45,7 @@ class QuantizedWeight(functions.Packed):
 
     @property
     def shape(self) -> torch.Size:
-        inputs = self.store.shift.shape[0]
+        inputs = self.store.multiplier.shape[0]
         matrix = (inputs, self.outputs) if self.transposed else (self.outputs, inputs)
         if not self.experts:
             return torch.Size(matrix)

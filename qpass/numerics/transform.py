@@ -12,19 +12,16 @@ from qpass.numerics import hadamard, packing
 class Transform(NamedTuple):
     """`hadamard(pad((x - shift) * multiplier))`, in float32. The weights carry its inverse."""
 
-    shift: Tensor
+    shift: Tensor | None
     multiplier: Tensor
     block: int
 
     @classmethod
     def identity(cls, width: int, device: torch.device) -> "Transform":
-        return cls(torch.zeros(width, device=device).float(), torch.ones(width, device=device).float(), 1)
-
-    def to(self, device: torch.device) -> "Transform":
-        return Transform(self.shift.to(device), self.multiplier.to(device), self.block)
+        return cls(None, torch.ones(width, device=device).float(), 1)
 
     def of_input(self, rows: Tensor) -> Tensor:
-        return self._mix((rows.float() - self.shift) * self.multiplier)
+        return self._mix((rows.float() if self.shift is None else rows.float() - self.shift) * self.multiplier)
 
     def of_weight(self, weight: Tensor) -> Tensor:
         """The weight that gives `(x - shift) @ weight.T` from the transformed input."""

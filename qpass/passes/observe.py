@@ -52,7 +52,7 @@ def observed(program: Program, title: str, make_observer: Callable[[Site], O]) -
     inboxes: dict[Site, _Inbox[O]] = {}
 
     def feed(site: Site, product: Product, activation: Tensor, experts: int | Tensor | None) -> None:
-        rows = activation.movedim(product.input_axis, -1).reshape(-1, site.width).to(site.transform.shift)
+        rows = activation.movedim(product.input_axis, -1).reshape(-1, site.width).to(site.transform.multiplier)
         if not len(rows):
             return
         if product.weight.ndim == 3:

@@ -19,7 +19,7 @@ class _RoundingObserver:
 
     def __init__(self, site: Site, recipe: Recipe) -> None:
         self._transform = site.transform
-        device = site.transform.shift.device
+        device = site.transform.multiplier.device
         self.hessian = Hessian(packing.padded(site.width), device) if recipe.rounding == "gptq" else None
         self.histogram = Histogram() if recipe.activations == "static" else None
         self.sample = RowSample()
@@ -56,7 +56,8 @@ def _remark_on_reach(site: Site, is_reached: bool, program: Program) -> None:
 
 def _round(site: Site, observer: _RoundingObserver | None, program: Program) -> None:
     transform, weight = site.transform, site.matrix()
-    offset, weight = weight @ transform.shift, transform.of_weight(weight)
+    shift = torch.zeros_like(transform.multiplier) if transform.shift is None else transform.shift
+    offset, weight = weight @ shift, transform.of_weight(weight)
     input_scale = _static_scale(site, weight, observer, program) if program.recipe.activations == "static" else None
     if program.recipe.weight_bits is None:
         codes, scale = weight, torch.ones_like(offset)
@@ -64,9 +65,11 @@ def _round(site: Site, observer: _RoundingObserver | None, program: Program) -> 
         scale = int8.row_scales(weight)
         codes = _codes(site, weight, scale, observer.hessian if observer else None, program).to(torch.int8)
     home = site.weights[0].parameter.device
-    tensors = codes.to(home), scale.flatten().to(home), offset.to(home), *transform.to(home)[:2]
+    tensors = codes.to(home), scale.flatten().to(home), offset.to(home), shift.to(home), transform.multiplier.to(home)
     input_scale = None if input_scale is None else input_scale.to(home)
-    site.rounded = Operands(*tensors, input_scale, transform.block, program.recipe.activations != "float")
+    site.rounded = Operands(
+        *tensors, input_scale, block=transform.block, input_bits=8 * (program.recipe.activations != "float")
+    )
 
 
 def _codes(site: Site, weight: Tensor, scale: Tensor, hessian: Hessian | None, program: Program) -> Tensor:

@@ -29,7 +29,7 @@ class _Candidate(NamedTuple):
 
 def smooth(program: Program) -> None:
     def make_observer(site: Site) -> ChannelStatistics:
-        return ChannelStatistics(site.width, site.transform.shift.device)
+        return ChannelStatistics(site.width, site.transform.multiplier.device)
 
     for site, statistics in observed(program, "Smoothing", make_observer):
         if statistics is None:
@@ -66,7 +66,7 @@ def _candidates(
         strengths = (recipe.smoothing,)
     else:
         yield _Candidate("", None, base)
-    shift = statistics.mean if statistics.rows >= _FEWEST_ROWS_TO_CENTRE else base.shift
+    shift = statistics.mean if statistics.rows >= _FEWEST_ROWS_TO_CENTRE else 0 * statistics.mean
     # A rotated row's scale follows its channels' spread. Any other scale has to cover their peaks.
     sizes = [statistics.spread(shift)]
     if recipe.activations == "static" or base.block == 1:

@@ -13,7 +13,7 @@ from qpass import ops
 from qpass.kernels import cpu, reference
 from qpass.kernels.cpu import isa
 from qpass.kernels.operands import Operands
-from qpass.numerics import hadamard, int8, packing
+from qpass.numerics import groups, hadamard, int8, packing
 
 
 @dataclasses.dataclass
@@ -25,7 +25,7 @@ class Kernel:
 
     def __call__(self, x, bias, start, stop, site):
         site = Operands(*(field.to(self.device) if torch.is_tensor(field) else field for field in site))
-        site = site._replace(codes=self.lay_out(site.codes))
+        site = self.lay_out(site)
         return self.run(x.to(self.device), None if bias is None else bias.to(self.device), start, stop, site).cpu()
 
 
@@ -56,14 +56,14 @@ def random_site(outputs, width, rounds_input, rotated=True, static=False):
         multiplier=hadamard.random_signs(width) * 2.0 ** torch.randint(-2, 1, (width,)),
         input_scale=torch.tensor([0.77]) if static and rounds_input else None,
         block=hadamard.block_for(padded) if rotated else 1,
-        rounds_input=rounds_input,
+        input_bits=8 * rounds_input,
     )
 
 
 def plain_site(codes):
     outputs, width = codes.shape
     zeros = torch.zeros(outputs), torch.zeros(width)
-    return Operands(codes, torch.ones(outputs), *zeros, torch.ones(width), None, 1, True)
+    return Operands(codes, torch.ones(outputs), *zeros, torch.ones(width))
 
 
 def small_integers(*shape):
@@ -202,3 +202,76 @@ def test_a_zero_row_gives_the_bias_however_large(kernel):
     site = plain_site(torch.ones(16, 32, dtype=torch.int8))._replace(scale=torch.full((16,), 1e-9))
     bias = torch.randn(16) * 1e9
     assert torch.equal(kernel(torch.zeros(1, 32), bias, 0, 16, site)[0], bias)
+
+
+def grouped_site(outputs, width, bits, group_size, word, input_bits, **options):
+    """Random codes and words; with narrow words, only codes whose levels fit an int8, as rounding leaves them."""
+    stored = packing.padded(width, packing.RUN)
+    words = torch.randint(2**16, (outputs, -(-stored // group_size))).to(word)
+    codes = torch.randint(2**bits, (outputs, stored))
+    if word == groups.NARROW:
+        step, origin = (part.repeat_interleave(group_size, -1)[:, :stored] for part in groups.decode(words, bits))
+        codes = codes.clamp(-((128 - origin) // step), (127 + origin) // step)
+    else:
+        words &= ~255 | (2**bits - 1)
+    site = random_site(outputs, width, input_bits > 0, **options)
+    packed = packing.pack(codes, bits)
+    return site._replace(codes=packed, groups=words, bits=bits, group_size=group_size, input_bits=input_bits)
+
+
+@every_kernel
+@pytest.mark.parametrize("rows", [0, 1, 2, 3, 5, 15, 16, 17, 33, 130, 600])
+@pytest.mark.parametrize("group_size", [32, 64])
+def test_four_bits_at_any_row_count(kernel, rows, group_size):
+    site = grouped_site(80, 576, 4, group_size, groups.NARROW, 8 * kernel.rounds_input)
+    assert_matches_twin(kernel, small_integers(rows, 576), torch.randn(80), 0, 80, site)
+
+
+@every_kernel
+@pytest.mark.parametrize("rows", [1, 19])
+@pytest.mark.parametrize(
+    ("bits", "word"), [*((bits, groups.NARROW) for bits in (2, 3, 4)), *((bits, groups.WIDE) for bits in range(2, 9))]
+)
+def test_every_bit_width_with_a_ragged_group(kernel, rows, bits, word):
+    site = grouped_site(40, 200, bits, 96, word, 8 * kernel.rounds_input)
+    assert_matches_twin(kernel, small_integers(rows, 200), None, 3, 38, site)
+
+
+@every_kernel
+@given(
+    st.integers(1, 40), st.integers(1, 300), st.integers(1, 99), st.integers(0, 40), st.integers(1, 10), st.booleans()
+)
+def test_any_shape_and_group(kernel, rows, width, outputs, start, runs, narrow):
+    word = groups.NARROW if narrow else groups.WIDE
+    site = grouped_site(start + outputs + 3, width, 4, 32 * runs, word, 8 * kernel.rounds_input)
+    assert_matches_twin(kernel, small_integers(rows, width), None, start, start + outputs, site)
+
+
+@every_kernel
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_site_that_is_not_centred(kernel, dtype, rows, has_bias):
+    site = grouped_site(70, 1100, 4, 32, groups.NARROW, 8 * kernel.rounds_input)._replace(shift=None, offset=None)
+    bias = torch.randn(70).to(dtype) if has_bias else None
+    assert_matches_twin(kernel, small_integers(rows, 1100).to(dtype), bias, 0, 70, site)
+
+
+@integer_kernels
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("clip", [None, 0.8])
+@pytest.mark.parametrize(("bits", "symmetric"), [(2, True), (4, True), (4, False), (7, False), (8, True)])
+def test_activation_grids(kernel, rows, clip, bits, symmetric):
+    grid = {"input_bits": bits, "input_symmetric": symmetric, "input_clip": clip and torch.tensor([clip])}
+    for site in (random_site(32, 128, True), grouped_site(32, 128, 4, 64, groups.NARROW, bits)):
+        assert_matches_twin(kernel, small_integers(rows, 128), None, 0, 32, site._replace(**grid))
+
+
+@integer_kernels
+@pytest.mark.parametrize("rows", [1, 20])
+@pytest.mark.parametrize("width", [1024, int8.MAX_WIDTH])
+def test_extreme_packed_codes_give_the_exact_sum(kernel, rows, width):
+    words = groups.encode(torch.full((16, width // 32), 16.0), torch.tensor(7.5), 4, groups.NARROW)
+    site = plain_site(torch.zeros(16, width))._replace(groups=words, bits=4, group_size=32)
+    site = site._replace(codes=packing.pack(torch.full((16, width), 15), 4))
+    assert (kernel(torch.full((rows, width), -127.0), None, 0, 16, site) == -127.0 * 120 * width).all()

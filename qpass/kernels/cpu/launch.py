@@ -32,7 +32,8 @@ def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands
         return linear(x.float(), bias, start, stop, site, form).to(dtype)
     if bias is not None:
         bias = (bias if bias.dtype in _NATIVE_DTYPES else bias.float()).contiguous()
-    codes, scale, offset, shift, multiplier, input_scale, block, rounds_input = site
+    codes, scale, offset, shift, multiplier, input_scale, _, _, block, *_ = site
+    rounds_input = site.rounds_input
     x = x.contiguous()
     *leading, width = x.shape
     out = x.new_empty(*leading, stop - start)
