@@ -13,8 +13,10 @@ from llvmlite import ir
 
 from qpass import ops
 from qpass.kernels import cpu, reference
-from qpass.kernels.cpu import isa, tile
+from qpass.kernels.cpu import isa, tile, vectors
+from qpass.kernels.cpu.unpack import Reader
 from qpass.kernels.operands import Operands
+from qpass.numerics import groups, packing
 
 TARGETS = {
     "avx512_vnni": ("x86_64-linux-gnu", "cascadelake", "vpdpbusd", "zmm"),
@@ -28,18 +30,27 @@ TARGETS = {
 
 def site_of(codes, rounds_input=True):
     outputs, width = codes.shape
-    vectors = torch.ones(outputs), torch.zeros(outputs), torch.zeros(width), torch.ones(width)
-    return Operands(ops.laid_out(codes.to(torch.int8)), *vectors, None, 1, rounds_input)
+    floats = torch.ones(outputs), None, None, torch.ones(width)
+    return ops.laid_out(Operands(codes.to(torch.int8), *floats, input_bits=8 * rounds_input))
+
+
+def grouped_site_of(codes, words, bits, group_size, rounds_input=True):
+    floats = torch.ones(len(codes)), None, None, torch.ones(codes.shape[1])
+    site = Operands(packing.pack(codes, bits), *floats, groups=words, bits=bits, group_size=group_size)
+    return ops.laid_out(site._replace(input_bits=8 * rounds_input))
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_each_form_compiles_to_its_instruction(name):
+@pytest.mark.parametrize(("bits", "word_bytes"), [(8, 0), (4, 1)])
+def test_each_form_compiles_to_its_instruction(name, bits, word_bytes):
     triple, processor, instruction, register = TARGETS[name]
-    dot, module = isa.DOTS[name], ir.Module()
-    pointers = [kind.as_pointer() for kind in (dot.operand.element, isa.I8, dot.sums.element)]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [*pointers, *[ir.IntType(64)] * 3]), "strip")
+    if name == "avx2" and word_bytes:
+        instruction = "vpmaddubsw"
+    signature = ir.FunctionType(ir.VoidType(), [vectors.I64] * len(tile.Strip._fields))
+    module = ir.Module()
+    function = ir.Function(module, signature, "strip")
     builder = ir.IRBuilder(function.append_basic_block())
-    tile.emit_strip(builder, dot, tile.Strip(*function.args))
+    tile.emit_strip(builder, Reader.of(name, bits, word_bytes), tile.Strip(*function.args))
     builder.ret_void()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -52,11 +63,11 @@ def emulated(dot):
     """The form with its instruction spelled out as its maker's manual defines it, so that any machine can run it."""
 
     def accumulate(builder, sums, weights, activations):
-        wide = ir.VectorType(isa.I32, weights.type.count)
+        wide = ir.VectorType(vectors.I32, weights.type.count)
         widen_weights = builder.zext if dot.weight_bias else builder.sext
         products = builder.mul(widen_weights(weights, wide), builder.sext(activations, wide))
         for lane in range(4):
-            sums = builder.add(sums, isa.shuffle(builder, products, list(range(lane, wide.count, 4))))
+            sums = builder.add(sums, vectors.shuffle(builder, products, range(lane, wide.count, 4)))
         return sums
 
     # The float form uses no instruction of its own, so LLVM splits its vectors to fit.
@@ -65,10 +76,14 @@ def emulated(dot):
     )
 
 
-@pytest.mark.parametrize("name", ["avx512_vnni", "avx_vnni", "neon", "avx512_float"])
-def test_each_form_is_exact_in_emulation(name, monkeypatch):
-    dot = emulated(isa.DOTS[name])
-    monkeypatch.setitem(isa.DOTS, dot.name, dot)
+@pytest.fixture(params=["avx512_vnni", "avx_vnni", "neon", "avx512_float"])
+def dot(request, monkeypatch):
+    form = emulated(isa.DOTS[request.param])
+    monkeypatch.setitem(isa.DOTS, form.name, form)
+    return form
+
+
+def test_each_form_is_exact_in_emulation(dot):
     codes = torch.randint(-128, 128, (150, 208))
     for rows in range(1, 15):
         x = torch.randint(-127, 128, (rows, 208))
@@ -79,6 +94,19 @@ def test_each_form_is_exact_in_emulation(name, monkeypatch):
         widest = site_of(torch.full((1, 2**17), 127))
         result = cpu.linear(torch.full((1, 2**17), -127.0), None, 0, 1, widest, form=dot.name)
         assert result.item() == -127 * 127 * 2**17
+
+
+@pytest.mark.parametrize("bits", [3, 4])
+def test_each_form_is_exact_on_groups_in_emulation(dot, bits):
+    words = torch.randint(256, (150, 4)).to(groups.NARROW)
+    step, origin = (part.repeat_interleave(64, -1)[:, :224] for part in groups.decode(words, bits))
+    codes = torch.randint(2**bits, (150, 224)).clamp(-((128 - origin) // step), (127 + origin) // step)
+    site = grouped_site_of(codes, words, bits, 64, dot.rounds_input)
+    for rows in range(1, 15):
+        x = torch.randint(-127, 128, (rows, 224))
+        x[:, 0] = 127
+        result = cpu.linear(x.float(), None, 5, 141, site, form=dot.name)
+        assert torch.equal(result.long(), x @ (codes * step - origin)[5:141].T)
 
 
 @pytest.mark.parametrize("threads", [2, 3, 8])
@@ -102,7 +130,10 @@ def test_calls_from_several_python_threads():
 
 
 def test_a_second_process_loads_the_kernel_from_disk(tmp_path):
-    script = "from qpass.kernels.cpu import BEST, product; print(product.worker(BEST[True]).cache_hits)"
+    script = (
+        "from qpass.kernels.cpu import BEST, native, product;"
+        "print(product.worker().cache_hits + native.routine('strip', BEST[True], 8, 0).cache_hits)"
+    )
     environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
     hits = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in range(2)]
-    assert [int(count) for count in hits] == [0, 1]
+    assert [int(count) for count in hits] == [0, 2]

@@ -1,46 +1,48 @@
-"""The dot-product instruction of each instruction set: the one parameter of the tile template."""
+"""The dot-product instruction of each instruction set: the parameter of the tile template."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, codegen, config
+from numba.core import codegen, config
 
+from qpass.kernels.cpu.vectors import F32, I8, I16, I32, call, view
 from qpass.numerics.packing import STEP
 
-I8, I16, I32, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.FloatType()
+MultiplyAdd = Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]  # (sums, weights, activations)
 
 
 @dataclass(frozen=True)
 class Dot:
-    """How one vector of codes, 4 inputs for each of `outputs`, meets 4 activations that are repeated across it."""
+    """How one vector of weights, `depth` for each of `outputs`, meets as many activations, repeated across it."""
 
     name: str
     features: tuple[str, ...]  # What the CPU must have, by LLVM's names.
     registers: int
     outputs: int
-    activation: type[np.generic]  # Codes are widened to this too.
+    element: ir.Type  # Of the activations. Weights are widened to it.
     sums: ir.VectorType  # Where it has more lanes than `outputs`, neighbours are parts of one sum.
-    accumulate: Callable[[ir.IRBuilder, ir.Value, ir.Value, ir.Value], ir.Value]  # (sums, weights, activations)
-    weight_bias: int = 0  # Added to each code, for an instruction that takes one side unsigned.
+    accumulate: MultiplyAdd
+    weight_bias: int = 0  # Added to each weight, for an instruction that takes one side unsigned.
+    # With this, grouped codes are summed as they are, and it applies steps and origins to the sums of each run.
+    rescale: MultiplyAdd | None = None
+    for_groups: "Dot | None" = None  # A faster instruction that is exact only on small codes.
 
     @property
     def rounds_input(self) -> bool:
-        return self.activation is not np.float32
+        return self.element != F32
+
+    @property
+    def depth(self) -> int:
+        return STEP if self.rounds_input else 1
 
     @property
     def operand(self) -> ir.VectorType:
-        return ir.VectorType({np.int8: I8, np.int16: I16, np.float32: F32}[self.activation], self.outputs * STEP)
+        return ir.VectorType(self.element, self.outputs * self.depth)
 
-
-def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
-
-
-def shuffle(builder: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.Value:
-    return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+    @property
+    def totals(self) -> ir.VectorType:
+        return ir.VectorType(I32 if self.rounds_input else F32, self.outputs)
 
 
 def _vpdpbusd(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, activations: ir.Value) -> ir.Value:
@@ -50,8 +52,12 @@ def _vpdpbusd(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, activati
 
 
 def _vpmaddwd(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, activations: ir.Value) -> ir.Value:
-    # On 16-bit operands, because the byte form, vpmaddubsw, saturates.
-    return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, weights, activations))
+    operands = [view(builder, operand, I16) for operand in (weights, activations)]
+    return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, *operands))
+
+
+def _vpmaddubsw(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, activations: ir.Value) -> ir.Value:
+    return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.ub.sw", sums.type, weights, activations))
 
 
 def _sdot(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value, activations: ir.Value) -> ir.Value:
@@ -66,16 +72,24 @@ def _fused_multiply_add(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value
     return call(builder, f"llvm.fmuladd.v{sums.type.count}f32", sums.type, weights, activations, sums)
 
 
+def _float_form(name: str, features: tuple[str, ...], registers: int, outputs: int) -> Dot:
+    sums = ir.VectorType(F32, outputs)
+    return Dot(name, features, registers, outputs, F32, sums, _fused_multiply_add, rescale=_fused_multiply_add)
+
+
+# vpmaddubsw saturates on 8-bit codes. At 4 bits, a lane's 16 products of a run come to 16 * 15 * 128 at most.
+_AVX2_BYTES = Dot("avx2_bytes", ("avx2",), 16, 8, I8, ir.VectorType(I16, 16), _vpmaddubsw, rescale=_vpmaddwd)
+
 # Best first, for integer activations and then for float ones.
 _FORMS = (
-    Dot("avx512_vnni", ("avx512vnni", "avx512bw"), 32, 16, np.int8, ir.VectorType(I32, 16), _vpdpbusd, 128),
-    Dot("avx_vnni", ("avxvnni",), 16, 8, np.int8, ir.VectorType(I32, 8), _vpdpbusd, 128),
-    Dot("avx2", ("avx2",), 16, 4, np.int16, ir.VectorType(I32, 8), _vpmaddwd),
-    Dot("neon", ("dotprod",), 32, 4, np.int8, ir.VectorType(I32, 4), _sdot),
-    Dot("portable", (), 8, 2, np.int16, ir.VectorType(I32, 8), _multiply_add),
-    Dot("avx512_float", ("avx512f",), 32, 4, np.float32, ir.VectorType(F32, 16), _fused_multiply_add),
-    Dot("avx2_float", ("avx2", "fma"), 16, 2, np.float32, ir.VectorType(F32, 8), _fused_multiply_add),
-    Dot("portable_float", (), 16, 1, np.float32, ir.VectorType(F32, 4), _fused_multiply_add),
+    Dot("avx512_vnni", ("avx512vnni", "avx512bw"), 32, 16, I8, ir.VectorType(I32, 16), _vpdpbusd, 128),
+    Dot("avx_vnni", ("avxvnni",), 16, 8, I8, ir.VectorType(I32, 8), _vpdpbusd, 128),
+    Dot("avx2", ("avx2",), 16, 4, I16, ir.VectorType(I32, 8), _vpmaddwd, for_groups=_AVX2_BYTES),
+    Dot("neon", ("dotprod",), 32, 4, I8, ir.VectorType(I32, 4), _sdot),
+    Dot("portable", (), 8, 2, I16, ir.VectorType(I32, 8), _multiply_add),
+    _float_form("avx512_float", ("avx512f",), 32, 16),
+    _float_form("avx2_float", ("avx2", "fma"), 16, 8),
+    _float_form("portable_float", (), 16, 4),
 )
 DOTS = {dot.name: dot for dot in _FORMS}
 

@@ -2,14 +2,20 @@
 
 import array
 import ctypes
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from qpass.kernels.cpu import isa
+from qpass.kernels.cpu.native import routine
 from qpass.kernels.cpu.product import worker
+from qpass.kernels.cpu.unpack import Reader
+from qpass.kernels.cpu.vectors import size_of
 from qpass.kernels.operands import Operands
+from qpass.numerics.groups import WIDE
 
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16)
 # Waking the other threads costs about as much as this many multiplications.
@@ -20,9 +26,19 @@ _parallel_region = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None
 if _parallel_region is not None:
     _parallel_region.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     _parallel_region.restype = None
-_SERIAL_WORKER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 BEST = {dot.rounds_input: dot.name for dot in reversed(isa.runnable())}
+
+
+@functools.cache
+def _native(form: str, bits: int, word_bytes: int) -> tuple[int, Callable[[int], None], tuple[int, ...]]:
+    """The worker's address, the worker, and the end of its job."""
+    if word_bytes == WIDE.itemsize and isa.DOTS[form].rounds_input:
+        form = BEST[False]  # These levels overflow integer sums, so rounded rows are multiplied as floats.
+    routines = [routine(name, form, bits, word_bytes).address for name in ("row", "strip")]
+    element = Reader.of(form, bits, word_bytes).dot.element
+    address = worker().address
+    return address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), (*routines, size_of(element), word_bytes)
 
 
 def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, form: str | None = None) -> Tensor:
@@ -32,8 +48,7 @@ def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands
         return linear(x.float(), bias, start, stop, site, form).to(dtype)
     if bias is not None:
         bias = (bias if bias.dtype in _NATIVE_DTYPES else bias.float()).contiguous()
-    codes, scale, offset, shift, multiplier, input_scale, _, _, block, *_ = site
-    rounds_input = site.rounds_input
+    codes, scale, offset, shift, multiplier, input_scale, clip, words, block, input_bits, symmetric, bits, group = site
     x = x.contiguous()
     *leading, width = x.shape
     out = x.new_empty(*leading, stop - start)
@@ -42,17 +57,20 @@ def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands
         return out
 
     threads = torch.get_num_threads() if _parallel_region and work >= _WORTH_THREADS else 1
+    address, run, routines = _native(form or BEST[input_bits > 0], bits, 0 if words is None else words.itemsize)
     # fmt: off
     job = array.array("q", (  # The fields of `product.Job`.
         0, threads, x.data_ptr(), out.data_ptr(), dtype is torch.bfloat16,
         0 if bias is None else bias.data_ptr(), bias is not None and bias.dtype is torch.bfloat16,
-        codes.data_ptr(), scale.data_ptr(), offset.data_ptr(), shift.data_ptr(), multiplier.data_ptr(),
-        0 if input_scale is None else input_scale.data_ptr(), block, rows, width, codes.shape[1], start, stop,
+        codes.data_ptr(), scale.data_ptr(), 0 if offset is None else offset.data_ptr(),
+        0 if shift is None else shift.data_ptr(), multiplier.data_ptr(),
+        0 if input_scale is None else input_scale.data_ptr(), 0 if clip is None else clip.data_ptr(),
+        0 if words is None else words.data_ptr(), block, input_bits, symmetric, bits, group,
+        rows, width, codes.shape[1], start, stop, *routines,
     ))
     # fmt: on
-    address = worker(form or BEST[rounds_input]).address
     if threads > 1 and _parallel_region:
         _parallel_region(address, job.buffer_info()[0], threads, 0)
     else:
-        _SERIAL_WORKER(address)(job.buffer_info()[0])
+        run(job.buffer_info()[0])
     return out

@@ -33,6 +33,11 @@ def array_at(address: int, length: int, dtype: Any) -> np.ndarray:
 
 
 @numba.njit(forceinline=True)
+def address_of(array: np.ndarray) -> int:
+    return np.int64(array.ctypes.data)
+
+
+@numba.njit(forceinline=True)
 def floats_at(address: int, first: int, length: int) -> np.ndarray:
     return array_at(address + 4 * first, length, np.float32)
 

@@ -1,8 +1,6 @@
 """The whole layer as one native function, which every thread of a parallel region runs."""
 
 import functools
-import hashlib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
@@ -10,11 +8,12 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from qpass.kernels.cpu.isa import DOTS
-from qpass.kernels.cpu.memory import array_at, claim, floats_at, read_floats, to_bfloat16
+from qpass.kernels.cpu.arrange import SUM_BYTES
+from qpass.kernels.cpu.memory import address_of, array_at, claim, floats_at, read_floats, to_bfloat16
+from qpass.kernels.cpu.native import call_at, compiled
 from qpass.kernels.cpu.rows import round_row, transform_row
-from qpass.kernels.cpu.tile import HEIGHT, STRIP, multiply_strip
-from qpass.numerics.packing import PANEL, STEP
+from qpass.kernels.cpu.tile import HEIGHT, STRIP
+from qpass.numerics.packing import PANEL, RUN, STEP
 
 # A block of rounded rows stays in the L2 cache, beside one strip of codes.
 _BLOCK_BYTES = 192 * 1024
@@ -23,7 +22,8 @@ _FEWEST_ROWS = 8 * HEIGHT
 
 
 class Job(NamedTuple):
-    """The int64 words that a worker is given. The first is a counter of the parts claimed; tensors are addresses."""
+    """The int64 words that a worker is given. The first is a counter of the parts claimed; tensors are addresses,
+    or zero where there is none."""
 
     claimed: int
     threads: int
@@ -38,12 +38,22 @@ class Job(NamedTuple):
     shift: int
     multiplier: int
     input_scale: int
+    input_clip: int
+    words: int
     block: int
+    input_bits: int
+    input_symmetric: int
+    bits: int
+    group_size: int
     rows: int
     width: int
     steps: int
     start: int
     stop: int
+    arrange_row: int
+    multiply_strip: int
+    activation_bytes: int
+    word_bytes: int
 
 
 @intrinsic
@@ -73,86 +83,87 @@ def _split(job: Job, row_bytes: int, strips: int) -> tuple[int, int]:
     return rows, _ceil_div(strips, chunks)
 
 
+@numba.njit(forceinline=True, error_model="numpy")
+def _prepare_row(job: Job, row: int, values: np.ndarray) -> np.float32:
+    """Fill `values` with a row, transformed and perhaps rounded, and return its scale."""
+    read_floats(job.x, row * job.width, job.is_bfloat16, values[: job.width])
+    shift = floats_at(job.shift, 0, job.width if job.shift else 0)
+    transform_row(values, shift, floats_at(job.multiplier, 0, job.width), job.block)
+    if not job.input_bits:
+        return np.float32(1)
+    clip = floats_at(job.input_clip, 0, 1)[0] if job.input_clip else np.float32(1)
+    static_scale = floats_at(job.input_scale, 0, 1)[0] if job.input_scale else np.float32(0)
+    return round_row(values, job.input_bits, job.input_symmetric, clip, static_scale)
+
+
 @numba.njit(forceinline=True)
 def _read_bias(job: Job, left: int, bias: np.ndarray) -> None:
-    """All that is added to the outputs from `left` on: the site's offset, and the layer's own bias if it has one."""
+    """All that is added to the outputs from `left` on: the site's offset and the layer's bias. It starts as zeros."""
     if job.bias:
         read_floats(job.bias, left - job.start, job.bias_is_bfloat16, bias)
-    offset = floats_at(job.offset, left, len(bias))
-    for i in range(len(bias)):
+    offset = floats_at(job.offset, left, len(bias) if job.offset else 0)
+    for i in range(len(offset)):
         bias[i] = offset[i] + bias[i] if job.bias else offset[i]
 
 
 @numba.njit(forceinline=True, error_model="numpy")
 def _write_outputs(
-    job: Job, position: int, sums: np.ndarray, excess: Any, row_scale: np.float32, scale: np.ndarray, bias: np.ndarray
+    job: Job, position: int, totals: np.ndarray, row_scale: np.float32, scale: np.ndarray, bias: np.ndarray
 ) -> None:
-    # The subtraction wraps as the instruction's own sum did, which leaves the exact result.
     if job.is_bfloat16:
         halves = array_at(job.out + 2 * position, len(scale), np.uint16)
         for i in range(len(scale)):
-            halves[i] = to_bfloat16(np.float32(sums.dtype.type(sums[i] - excess)) * (row_scale * scale[i]) + bias[i])
+            halves[i] = to_bfloat16(totals[i] * (row_scale * scale[i]) + bias[i])
     else:
         floats = floats_at(job.out, position, len(scale))
         for i in range(len(scale)):
-            floats[i] = np.float32(sums.dtype.type(sums[i] - excess)) * (row_scale * scale[i]) + bias[i]
+            floats[i] = totals[i] * (row_scale * scale[i]) + bias[i]
+
+
+def _work(words: Any) -> None:
+    job = _read_job(words)
+    length, outputs = job.steps * STEP * 8 // job.bits, job.stop - job.start
+    groups = _ceil_div(length, job.group_size) if job.words else 0
+    row_bytes = length * job.activation_bytes + _ceil_div(length, 2 * RUN) * 2 * SUM_BYTES
+    first_panel, last_panel = job.start // PANEL, _ceil_div(job.stop, PANEL)
+    strips = _ceil_div(last_panel - first_panel, STRIP // PANEL)
+    block_rows, chunk_strips = _split(job, row_bytes, strips)
+    chunks = _ceil_div(strips, chunk_strips)
+
+    values, row_scales = np.empty(length, np.float32), np.empty(block_rows, np.float32)
+    activations = np.empty((block_rows, row_bytes), np.uint8)
+    totals, bias = np.empty((HEIGHT, STRIP), np.float32), np.zeros(STRIP, np.float32)
+
+    prepared, part = -1, claim(words)
+    while part < _ceil_div(job.rows, block_rows) * chunks:
+        top, first_strip = part // chunks * block_rows, part % chunks * chunk_strips
+        rows = min(block_rows, job.rows - top)
+        for row in range(rows if top != prepared else 0):
+            row_scales[row] = _prepare_row(job, top + row, values)
+            first = row - row % HEIGHT
+            tile, height = address_of(activations) + first * row_bytes, min(HEIGHT, rows - first)
+            call_at(job.arrange_row, (address_of(values), tile, row - first, height, length))
+        prepared = top
+
+        for strip in range(first_strip, min(strips, first_strip + chunk_strips)):
+            panel = first_panel + strip * (STRIP // PANEL)
+            panels = min(STRIP // PANEL, last_panel - panel)
+            codes = job.codes + panel * PANEL * job.steps * STEP
+            group_words = job.words + panel * PANEL * groups * job.word_bytes
+            left, right = max(job.start, panel * PANEL), min(job.stop, panel * PANEL + STRIP)
+            scale = floats_at(job.scale, left, right - left)
+            _read_bias(job, left, bias[: right - left])
+            for row in range(0, rows, HEIGHT):
+                tile, height = address_of(activations) + row * row_bytes, min(HEIGHT, rows - row)
+                arguments = tile, codes, group_words, address_of(totals), height, panels, length, groups, job.group_size
+                call_at(job.multiply_strip, arguments)
+                for i in range(height):
+                    position = (top + row + i) * outputs + left - job.start
+                    _write_outputs(job, position, totals[i, left - panel * PANEL :], row_scales[row + i], scale, bias)
+        part = claim(words)
 
 
 @functools.cache
-def worker(name: str) -> Any:
-    """The compiled `void work(Job *)` for one instruction set. Numba keeps it on disk."""
-    dot = DOTS[name]
-    # Numba's cache key covers the closure, so it holds only values that pickle alike in every process.
-    rounds_input, weight_bias, activation = dot.rounds_input, dot.weight_bias, dot.activation
-    total, item_bytes = np.int32 if rounds_input else np.float32, np.dtype(activation).itemsize
-
-    def work(words: Any) -> None:
-        job = _read_job(words)
-        length, outputs = job.steps * STEP, job.stop - job.start
-        first_panel, last_panel = job.start // PANEL, _ceil_div(job.stop, PANEL)
-        strips = _ceil_div(last_panel - first_panel, STRIP // PANEL)
-        block_rows, chunk_strips = _split(job, length * item_bytes, strips)
-        chunks = _ceil_div(strips, chunk_strips)
-
-        shift, multiplier = floats_at(job.shift, 0, job.width), floats_at(job.multiplier, 0, job.width)
-        static_scale = floats_at(job.input_scale, 0, 1)[0] if job.input_scale else np.float32(0)
-        values = np.empty(length, np.float32)
-        activations = np.empty((block_rows, length), activation)
-        row_scales, excess = np.ones(block_rows, np.float32), np.zeros(block_rows, total)
-        sums, bias = np.empty((HEIGHT, STRIP), total), np.zeros(STRIP, np.float32)
-
-        prepared, part = -1, claim(words)
-        while part < _ceil_div(job.rows, block_rows) * chunks:
-            top, first_strip = part // chunks * block_rows, part % chunks * chunk_strips
-            rows = min(block_rows, job.rows - top)
-            for row in range(rows if top != prepared else 0):
-                read_floats(job.x, (top + row) * job.width, job.is_bfloat16, values[: job.width])
-                transform_row(values, shift, multiplier, job.block)
-                if rounds_input:
-                    row_scales[row], code_sum = round_row(values, static_scale, activations[row])
-                    excess[row] = code_sum * weight_bias
-                else:
-                    for i in range(length):
-                        activations[row, i] = values[i]
-            prepared = top
-
-            for strip in range(first_strip, min(strips, first_strip + chunk_strips)):
-                panel = first_panel + strip * (STRIP // PANEL)
-                panels = min(STRIP // PANEL, last_panel - panel)
-                codes = array_at(job.codes + panel * PANEL * length, panels * PANEL * length, np.int8)
-                left, right = max(job.start, panel * PANEL), min(job.stop, panel * PANEL + STRIP)
-                scale = floats_at(job.scale, left, right - left)
-                _read_bias(job, left, bias[: right - left])
-                for row in range(0, rows, HEIGHT):
-                    height = min(HEIGHT, rows - row)
-                    multiply_strip(name, activations[row], codes, sums, height, panels, job.steps)
-                    for i in range(height):
-                        position = (top + row + i) * outputs + left - job.start
-                        wanted = sums[i, left - panel * PANEL :]
-                        _write_outputs(job, position, wanted, excess[row + i], row_scales[row + i], scale, bias)
-            part = claim(words)
-
-    # The name picks the cache file. Numba itself would notice a change to this source file alone.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    work.__qualname__ = f"{name}_{hashlib.sha256(sources).hexdigest()[:12]}"
-    return numba.cfunc(types.void(types.CPointer(types.int64)), cache=True, error_model="numpy")(work)
+def worker() -> Any:
+    """The compiled `void work(Job *)`. It serves every instruction and format, whose routines the job names."""
+    return compiled(_work, "work")

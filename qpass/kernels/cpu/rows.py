@@ -8,8 +8,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from qpass.kernels.cpu.isa import F32, call, shuffle
-from qpass.numerics.int8 import LARGEST, SMALLEST, SMALLEST_SCALE
+from qpass.kernels.cpu.vectors import F32, call, shuffle
+from qpass.numerics.int8 import SMALLEST_SCALE
+
+_SIGN = -(2**31)
 
 
 @intrinsic(prefer_literal=True)
@@ -33,14 +35,17 @@ def _hadamard_block(typing: Any, values: Any, first: Any, block: Any) -> Any:
 
 @numba.njit(error_model="numpy")
 def transform_row(values: np.ndarray, shift: np.ndarray, multiplier: np.ndarray, block: int) -> None:
-    """In place. `values` has the padded width, and its padding is set here."""
+    """In place. `values` has the padded width, and its padding is set here. `shift` may be empty."""
     for i in range(len(shift)):
-        values[i] = (values[i] - shift[i]) * multiplier[i]
-    for i in range(len(shift), len(values)):
-        values[i] = 0
+        values[i] -= shift[i]
+    for i in range(len(multiplier)):
+        values[i] *= multiplier[i]
+    padding = values[len(multiplier) :]
+    for i in range(len(padding)):
+        padding[i] = 0
     if block == 1:
         return
-    for first in range(0, len(values), block):
+    for first in range(0, len(multiplier), block):
         if block == 128:
             _hadamard_block(values, first, 128)
         elif block == 64:
@@ -52,23 +57,27 @@ def transform_row(values: np.ndarray, shift: np.ndarray, multiplier: np.ndarray,
 
 
 @numba.njit(error_model="numpy")
-def round_row(values: np.ndarray, static_scale: np.float32, codes: np.ndarray) -> tuple[np.float32, np.int32]:
-    """Fill `codes`; return the row's scale and the sum of its codes. A `static_scale` of zero means none."""
+def round_row(values: np.ndarray, bits: int, symmetric: int, clip: np.float32, static_scale: np.float32) -> np.float32:
+    """In place; returns the scale. The twin is `ActivationGrid.round`. A `static_scale` of zero means none."""
     # Magnitudes order as their bits do, and as integers the maximum vectorizes and keeps a NaN.
-    peak_bits = np.int32(0)
+    above_bits, below_bits = np.int32(0), np.int32(0)
     for i in range(len(values)):
-        peak_bits = max(peak_bits, np.int32(np.float32(values[i]).view(np.int32) & 0x7FFFFFFF))
-    peak = np.int32(peak_bits).view(np.float32)
-    if not np.isfinite(peak):
-        return np.float32(np.nan), np.int32(0)
+        value_bits = np.float32(values[i]).view(np.int32)
+        above_bits = max(above_bits, value_bits)
+        below_bits = max(below_bits, np.int32(value_bits ^ _SIGN))
+    above, below = np.int32(above_bits).view(np.float32) * clip, np.int32(below_bits).view(np.float32) * clip
+    reach = max(above, below) if symmetric else above + below
+    if not (np.isfinite(above) and np.isfinite(below) and np.isfinite(reach)):
+        for i in range(len(values)):
+            values[i] = 0
+        return np.float32(np.nan)
 
-    scale = static_scale if static_scale else max(peak / np.float32(LARGEST), np.float32(SMALLEST_SCALE))
-    total = np.int32(0)
+    largest = np.float32((1 << bits - symmetric) - 1)
+    scale = static_scale if static_scale else max(reach / largest, np.float32(SMALLEST_SCALE))
+    lowest = -largest - np.float32(1) if symmetric else np.rint(-below / scale)
+    highest = largest if symmetric else lowest + largest
     for i in range(len(values)):
         steps = values[i] / scale
-        steps = steps if steps < np.float32(LARGEST) else np.float32(LARGEST)
-        steps = steps if steps > np.float32(SMALLEST) else np.float32(SMALLEST)
-        code = np.int32(np.rint(steps))
-        codes[i] = code
-        total = np.int32(total + code)
-    return scale, total
+        steps = steps if steps < highest else highest
+        values[i] = np.rint(steps if steps > lowest else lowest)
+    return scale

@@ -1,57 +1,61 @@
-"""The tile template: a few rows of activations times a strip of tiled codes, with every sum in a register."""
+"""The tile template: a few rows of activations times a strip of tiled codes, with the running sums in registers."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from qpass.kernels.cpu.isa import DOTS, F32, I8, I32, Dot, call, shuffle
+from qpass.kernels.cpu.arrange import SUM_BYTES, sums_after
+from qpass.kernels.cpu.isa import Dot
+from qpass.kernels.cpu.unpack import LINE, Group, Reader
+from qpass.kernels.cpu.vectors import (
+    F32,
+    I64,
+    add,
+    advance,
+    broadcast,
+    call,
+    convert,
+    load,
+    prefetch,
+    shuffle,
+    size_of,
+    store,
+)
 from qpass.numerics.packing import PANEL, STEP
 
 HEIGHT = 6
 STRIP = 64
-_LINE = PANEL * STEP
 # Far enough ahead to hide the latency of memory, which is what bounds a single row.
 _PREFETCH_BYTES = 2048
+# Float multiply-adds that must be independent for none to wait on another.
+_IN_FLIGHT = 8
 
 
 class Strip(NamedTuple):
-    """The arguments of the generated code; the pointers are to the first element of each."""
+    """The arguments of the generated code. The first four are addresses."""
 
-    activations: ir.Value  # [height, steps * STEP]
-    codes: ir.Value  # [panels, steps, _LINE]
-    sums: ir.Value  # [height, STRIP]
+    activations: ir.Value  # As `arrange` leaves them.
+    codes: ir.Value  # [panels, lines, LINE]
+    words: ir.Value  # [panels, groups, PANEL]
+    totals: ir.Value  # [height, STRIP] of float32: the result
     height: ir.Value
     panels: ir.Value
-    steps: ir.Value
+    length: ir.Value
+    groups: ir.Value
+    group_size: ir.Value
 
 
-@intrinsic(prefer_literal=True)
-def multiply_strip(
-    typing: Any, name: Any, activations: Any, codes: Any, sums: Any, height: Any, panels: Any, steps: Any
-) -> Any:
-    """Fill `sums` with the instruction of that name, which must be a constant. The rest is as in `Strip`."""
-    dot = DOTS[name.literal_value]
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
-        arrays = zip((activations, codes, sums), values[1:4], strict=True)
-        pointers = [context.make_array(kind)(context, builder, value).data for kind, value in arrays]
-        emit_strip(builder, dot, Strip(*pointers, *values[4:]))
-
-    return types.void(name, activations, codes, sums, types.int64, types.int64, types.int64), generate
-
-
-def emit_strip(builder: ir.IRBuilder, dot: Dot, strip: Strip) -> None:
+def emit_strip(builder: ir.IRBuilder, reader: Reader, strip: Strip) -> None:
     """One unrolled tile for each height, as wide as the registers allow, swept across the strip."""
-    index = strip.steps.type
+    strip = Strip(*(builder.inttoptr(address, cgutils.voidptr_t) for address in strip[:4]), *strip[4:])
     for height in range(1, HEIGHT + 1):
-        vectors = _vectors_that_fit(dot, height)
-        with builder.if_then(builder.icmp_signed("==", strip.height, index(height))):
-            end, width = builder.mul(strip.panels, index(PANEL)), index(vectors * dot.outputs)
-            with cgutils.for_range_slice(builder, index(0), end, width) as (column, _):
-                _emit_tile(builder, dot, strip, column, height, vectors)
+        vectors = _vectors_that_fit(reader.dot, height)
+        with builder.if_then(builder.icmp_signed("==", strip.height, I64(height))):
+            end, width = builder.mul(strip.panels, I64(PANEL)), I64(vectors * reader.dot.outputs)
+            with cgutils.for_range_slice(builder, I64(0), end, width) as (column, _):
+                _Tile(builder, reader, strip, column, height, vectors).emit()
 
 
 def _vectors_that_fit(dot: Dot, height: int) -> int:
@@ -60,75 +64,125 @@ def _vectors_that_fit(dot: Dot, height: int) -> int:
     return max(fitting, default=1)
 
 
-def _emit_tile(builder: ir.IRBuilder, dot: Dot, strip: Strip, column: ir.Value, height: int, vectors: int) -> None:
-    index = column.type
-    sources = [_codes_of(builder, strip, column, vector * dot.outputs) for vector in range(vectors)]
-    row_length = builder.mul(strip.steps, index(STEP))
-    rows = [builder.gep(strip.activations, [builder.mul(row_length, index(row))]) for row in range(height)]
-    sums = [[cgutils.alloca_once_value(builder, dot.sums(None)) for _ in sources] for _ in rows]
+class _Tile:
+    """`height` rows by `vectors` of outputs, from `column` on. Sums are kept by cell: a row and a vector."""
 
-    def emit_step(step: ir.Value) -> None:
-        line = builder.mul(step, index(_LINE))
-        for source in sources[:: max(1, PANEL // dot.outputs)]:
-            _prefetch(builder, builder.gep(source, [builder.add(line, index(_PREFETCH_BYTES))]))
-        weights = [_load_weights(builder, dot, builder.gep(source, [line])) for source in sources]
-        for row, row_sums in zip(rows, sums, strict=True):
-            activations = _broadcast(builder, dot, builder.gep(row, [builder.mul(step, index(STEP))]))
-            for weight, total in zip(weights, row_sums, strict=True):
-                builder.store(dot.accumulate(builder, builder.load(total), weight, activations), total)
+    def __init__(
+        self, builder: ir.IRBuilder, reader: Reader, strip: Strip, column: ir.Value, height: int, vectors: int
+    ) -> None:
+        self.builder, self.reader, self.dot, self.strip, self.height = builder, reader, reader.dot, strip, height
+        self.column, self.vectors = column, vectors
+        self.runs = builder.udiv(strip.length, I64(reader.run))
+        self.codes = self._starts(strip.codes, builder.mul(self.runs, I64(reader.lines)), STEP)
+        self.words = self._starts(strip.words, strip.groups, reader.word_bytes)
+        self.input_sums = sums_after(builder, reader, strip.activations, builder.mul(strip.length, I64(height)))
 
-    # Two steps a turn share the address arithmetic; four measured slower.
-    with cgutils.for_range_slice(builder, index(0), strip.steps, index(2)) as (step, _):
-        emit_step(step)
-        emit_step(builder.add(step, index(1)))
+        cells = [(row, vector) for row in range(height) for vector in range(vectors)]
+        chains = 1 if self.dot.rounds_input else max(1, _IN_FLIGHT // len(cells))
+        self.sums = {cell: [cgutils.alloca_once(builder, self.dot.sums) for _ in range(chains)] for cell in cells}
+        first = advance(builder, strip.totals, column, size_of(F32))
+        self.totals = {
+            (row, vector): advance(builder, first, row * STRIP + vector * self.dot.outputs, size_of(F32))
+            for row, vector in cells
+        }
 
-    for row, row_sums in enumerate(sums):
-        for vector, total in enumerate(row_sums):
-            target = builder.gep(strip.sums, [builder.add(column, index(row * STRIP + vector * dot.outputs))])
-            whole = _add_parts(builder, builder.load(total), dot.outputs)
-            builder.store(whole, builder.bitcast(target, whole.type.as_pointer()), align=1)
+    def emit(self) -> None:
+        builder, dot = self.builder, self.dot
+        if self.reader.rescales:
+            for total in self.totals.values():
+                store(builder, dot.totals(None), total)
+        else:
+            self._clear_sums()
 
+        if self.reader.word_bytes:
+            self._emit_groups()
+        else:
+            with cgutils.for_range(builder, self.runs) as loop:
+                self._emit_run(loop.index, None)
 
-def _codes_of(builder: ir.IRBuilder, strip: Strip, column: ir.Value, further: int) -> ir.Value:
-    """Where the codes of output `column + further` begin. Past the last panel it is read again, and not used."""
-    index = column.type
-    panel = builder.add(builder.udiv(column, index(PANEL)), index(further // PANEL))
-    panel = call(builder, "llvm.smin.i64", index, panel, builder.sub(strip.panels, index(1)))
-    start = builder.gep(strip.codes, [builder.mul(panel, builder.mul(strip.steps, index(_LINE)))])
-    start = builder.gep(start, [builder.mul(builder.urem(column, index(PANEL)), index(STEP))])
-    return builder.gep(start, [index(further % PANEL * STEP)])
+        for cell, target in self.totals.items():
+            if self.reader.rescales:
+                total = load(builder, target, dot.totals.element, dot.outputs)
+            else:
+                total = _add_parts(builder, self._sum(cell), dot.outputs)
+            if dot.weight_bias:
+                # This wraps as the instruction's own sum did, which leaves the exact result.
+                total = builder.add(total, self._input_sum(I64(0), cell[0]))
+            store(builder, convert(builder, total, F32), target)
 
+    def _emit_groups(self) -> None:
+        builder, reader = self.builder, self.reader
+        group_runs = builder.udiv(self.strip.group_size, I64(reader.run))
+        with cgutils.for_range_slice(builder, I64(0), self.runs, group_runs) as (first, group):
+            words = [advance(builder, start, group, PANEL * reader.word_bytes) for start in self.words]
+            self._prefetch(words, 1)
+            groups = None if reader.rescales else [reader.group(builder, word) for word in words]
+            end = call(builder, "llvm.smin.i64", I64, builder.add(first, group_runs), self.runs)
+            with cgutils.for_range_slice(builder, first, end, I64(1)) as (run, _):
+                if reader.rescales:
+                    self._clear_sums()
+                self._emit_run(run, groups)
+                if reader.rescales:
+                    self._rescale(run, words)
 
-def _load(builder: ir.IRBuilder, pointer: ir.Value, kind: ir.Type) -> ir.Value:
-    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+    def _emit_run(self, run: ir.Value, groups: list[Group] | None) -> None:
+        builder, reader, dot = self.builder, self.reader, self.dot
+        item = size_of(dot.element)
+        codes = [advance(builder, start, run, reader.lines * LINE) for start in self.codes]
+        rows = advance(builder, self.strip.activations, run, self.height * reader.run * item)
+        self._prefetch(codes, reader.lines)
+        for turn, first in enumerate(range(0, reader.run, dot.depth)):
+            weights = [reader.weights(builder, at, first, groups[i] if groups else None) for i, at in enumerate(codes)]
+            for row in range(self.height):
+                source = advance(builder, rows, row * reader.run + first, item)
+                activations = broadcast(builder, source, dot.operand, dot.outputs)
+                for vector, weight in enumerate(weights):
+                    chains = self.sums[row, vector]
+                    sums = chains[turn % len(chains)]
+                    builder.store(dot.accumulate(builder, builder.load(sums), weight, activations), sums)
 
+    def _rescale(self, run: ir.Value, words: list[ir.Value]) -> None:
+        """Add a run's sums of bare codes to the totals, which stay in memory to leave the registers to the sums."""
+        builder, dot = self.builder, self.dot
+        assert dot.rescale is not None
+        for vector, word in enumerate(words):
+            step, origin = self.reader.group(builder, word)
+            for row in range(self.height):
+                target = self.totals[row, vector]
+                total = load(builder, target, dot.totals.element, dot.outputs)
+                total = dot.rescale(builder, total, step, self._sum((row, vector)))
+                store(builder, dot.rescale(builder, total, origin, self._input_sum(run, row)), target)
 
-def _load_weights(builder: ir.IRBuilder, dot: Dot, pointer: ir.Value) -> ir.Value:
-    codes = _load(builder, pointer, ir.VectorType(I8, dot.operand.count))
-    if dot.weight_bias:
-        codes = builder.xor(codes, codes.type([-dot.weight_bias] * codes.type.count))
-    if dot.operand.element == I8:
-        return codes
-    return (builder.sitofp if dot.operand.element == F32 else builder.sext)(codes, dot.operand)
+    def _clear_sums(self) -> None:
+        for chains in self.sums.values():
+            for sums in chains:
+                self.builder.store(self.dot.sums(None), sums)
 
+    def _sum(self, cell: tuple[int, int]) -> ir.Value:
+        return functools.reduce(functools.partial(add, self.builder), map(self.builder.load, self.sums[cell]))
 
-def _broadcast(builder: ir.IRBuilder, dot: Dot, pointer: ir.Value) -> ir.Value:
-    """Four activations, repeated for each output."""
-    element = dot.operand.element
-    if element == F32:
-        return shuffle(builder, _load(builder, pointer, ir.VectorType(F32, STEP)), list(range(STEP)) * dot.outputs)
-    # As one word, so that LLVM sees a broadcast from memory.
-    word = _load(builder, pointer, ir.VectorType(ir.IntType(element.width * STEP), 1))
-    return builder.bitcast(shuffle(builder, word, [0] * dot.outputs), dot.operand)
+    def _input_sum(self, run: ir.Value, row: int) -> ir.Value:
+        first = advance(self.builder, self.input_sums, run, self.height * SUM_BYTES)
+        return broadcast(self.builder, advance(self.builder, first, row, SUM_BYTES), self.dot.totals, self.dot.outputs)
+
+    def _starts(self, tiled: ir.Value, steps: ir.Value, size: int) -> list[ir.Value]:
+        """Where each vector begins in `[panels, steps, PANEL x size]`. Past the last panel, that is read again."""
+        builder, starts = self.builder, []
+        for further in range(0, self.vectors * self.dot.outputs, self.dot.outputs):
+            panel = builder.add(builder.udiv(self.column, I64(PANEL)), I64(further // PANEL))
+            panel = call(builder, "llvm.smin.i64", I64, panel, builder.sub(self.strip.panels, I64(1)))
+            start = advance(builder, tiled, builder.mul(panel, steps), PANEL * size)
+            start = advance(builder, start, builder.urem(self.column, I64(PANEL)), size)
+            starts.append(advance(builder, start, further % PANEL, size))
+        return starts
+
+    def _prefetch(self, vectors: list[ir.Value], lines: int) -> None:
+        for pointer in vectors[:: max(1, PANEL // self.dot.outputs)]:
+            for line in range(lines):
+                prefetch(self.builder, advance(self.builder, pointer, _PREFETCH_BYTES + line * LINE))
 
 
 def _add_parts(builder: ir.IRBuilder, sums: ir.Value, outputs: int) -> ir.Value:
-    add = builder.fadd if sums.type.element == F32 else builder.add
     while (lanes := sums.type.count) > outputs:
-        sums = add(shuffle(builder, sums, list(range(0, lanes, 2))), shuffle(builder, sums, list(range(1, lanes, 2))))
+        sums = add(builder, shuffle(builder, sums, range(0, lanes, 2)), shuffle(builder, sums, range(1, lanes, 2)))
     return sums
-
-
-def _prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
-    read, keep, data = I32(0), I32(3), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, keep, data)

@@ -1,0 +1,60 @@
+"""Native functions, compiled on first use and kept on disk. Each takes the address of its arguments, all int64."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from qpass.kernels.cpu.arrange import Row, emit_row
+from qpass.kernels.cpu.tile import Strip, emit_strip
+from qpass.kernels.cpu.unpack import Reader
+
+_ROUTINES: dict[str, tuple[Any, Any]] = {"row": (emit_row, Row), "strip": (emit_strip, Strip)}
+
+
+def compiled(function: Callable[[Any], None], name: str) -> Any:
+    """Numba's cache key covers a closure, so that must hold only values that pickle alike in every process."""
+    # The name picks the cache file. Numba itself would notice a change to the function's own source file alone.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    function.__qualname__ = f"{name}_{hashlib.sha256(sources).hexdigest()[:12]}"
+    return numba.cfunc(types.void(types.CPointer(types.int64)), cache=True, error_model="numpy")(function)
+
+
+@functools.cache
+def routine(name: str, form: str, bits: int, word_bytes: int) -> Any:
+    """One of the two functions that depend on the instruction and the format."""
+
+    def run(arguments: Any) -> None:
+        _emit(name, form, bits, word_bytes, arguments)
+
+    return compiled(run, f"{name}_{form}_{bits}_{word_bytes}")
+
+
+@intrinsic(prefer_literal=True)
+def _emit(typing: Any, name: Any, form: Any, bits: Any, word_bytes: Any, arguments: Any) -> Any:
+    emit, fields = _ROUTINES[name.literal_value]
+    reader = Reader.of(form.literal_value, bits.literal_value, word_bytes.literal_value)
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
+        words = [builder.load(cgutils.gep(builder, values[-1], index)) for index in range(len(fields._fields))]
+        emit(builder, reader, fields(*words))
+
+    return types.void(name, form, bits, word_bytes, arguments), generate
+
+
+@intrinsic
+def call_at(typing: Any, address: Any, arguments: Any) -> Any:
+    """From Numba, call the function at `address` with a tuple of int64."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
+        words = cgutils.alloca_once_value(builder, values[1])
+        builder.call(builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [words.type]).as_pointer()), [words])
+
+    return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), generate
