@@ -10,6 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from qpass.kernels.cpu import BEST, isa
+from qpass.kernels.cpu.vectors import pin
 
 DOT = isa.DOTS[BEST[True]]
 SUMS, TURNS = 12, 20_000_000
@@ -18,7 +19,7 @@ VECTOR_REGISTER = "w" if platform.machine() in ("arm64", "aarch64") else "v"
 
 def _opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """No instruction, but LLVM can no longer tell that the work repeats."""
-    return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={VECTOR_REGISTER},0", [value], True)
+    return pin(builder, value, VECTOR_REGISTER)
 
 
 @intrinsic

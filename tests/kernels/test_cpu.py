@@ -62,18 +62,26 @@ def test_each_form_compiles_to_its_instruction(name, bits, word_bytes):
 def emulated(dot):
     """The form with its instruction spelled out as its maker's manual defines it, so that any machine can run it."""
 
-    def accumulate(builder, sums, weights, activations):
+    def define(function):
+        builder, (sums, weights, activations) = ir.IRBuilder(function.append_basic_block()), function.args
         wide = ir.VectorType(vectors.I32, weights.type.count)
         widen_weights = builder.zext if dot.weight_bias else builder.sext
         products = builder.mul(widen_weights(weights, wide), builder.sext(activations, wide))
         for lane in range(4):
             sums = builder.add(sums, vectors.shuffle(builder, products, range(lane, wide.count, 4)))
-        return sums
+        builder.ret(sums)
+
+    def accumulate(builder, sums, weights, activations):
+        result = vectors.call(builder, "instruction", sums.type, sums, weights, activations)
+        if result.callee.is_declaration:
+            result.callee.linkage = "internal"
+            result.callee.attributes.add("noinline")  # Unrolled in every tile, it takes long to compile.
+            define(result.callee)
+        return result
 
     # The float form uses no instruction of its own, so LLVM splits its vectors to fit.
-    return dataclasses.replace(
-        dot, name=f"emulated_{dot.name}", accumulate=accumulate if dot.rounds_input else dot.accumulate
-    )
+    instruction = accumulate if dot.rounds_input else dot.accumulate
+    return dataclasses.replace(dot, name=f"emulated_{dot.name}", accumulate=instruction, pinned="")
 
 
 @pytest.fixture(params=["avx512_vnni", "avx_vnni", "neon", "avx512_float"])
@@ -102,7 +110,7 @@ def test_each_form_is_exact_on_groups_in_emulation(dot, bits):
     step, origin = (part.repeat_interleave(64, -1)[:, :224] for part in groups.decode(words, bits))
     codes = torch.randint(2**bits, (150, 224)).clamp(-((128 - origin) // step), (127 + origin) // step)
     site = grouped_site_of(codes, words, bits, 64, dot.rounds_input)
-    for rows in range(1, 15):
+    for rows in (*range(1, 15), 50):
         x = torch.randint(-127, 128, (rows, 224))
         x[:, 0] = 127
         result = cpu.linear(x.float(), None, 5, 141, site, form=dot.name)
@@ -111,12 +119,16 @@ def test_each_form_is_exact_on_groups_in_emulation(dot, bits):
 
 @pytest.mark.parametrize("threads", [2, 3, 8])
 @pytest.mark.parametrize("rows", [1, 50, 100, 1000])
-def test_any_thread_count_gives_the_same(threads, rows):
+@pytest.mark.parametrize("form", [cpu.BEST[True], "portable"])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_any_thread_count_gives_the_same(threads, rows, form, grouped):
     site, x = site_of(torch.randint(-127, 128, (700, 160))), torch.randn(rows, 160)
+    if grouped:
+        site = grouped_site_of(torch.randint(16, (700, 160)), torch.randint(128, (700, 3)).to(groups.NARROW), 4, 64)
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        result = cpu.linear(x, None, 0, 700, site)
+        result = cpu.linear(x, None, 0, 700, site, form=form)
     finally:
         torch.set_num_threads(before)
     assert torch.equal(result, reference.linear(x, None, 0, 700, site))

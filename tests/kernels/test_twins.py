@@ -228,7 +228,7 @@ def test_four_bits_at_any_row_count(kernel, rows, group_size):
 
 
 @every_kernel
-@pytest.mark.parametrize("rows", [1, 19])
+@pytest.mark.parametrize("rows", [1, 19, 50])
 @pytest.mark.parametrize(
     ("bits", "word"), [*((bits, groups.NARROW) for bits in (2, 3, 4)), *((bits, groups.WIDE) for bits in range(2, 9))]
 )

@@ -26,7 +26,9 @@ class Dot:
     weight_bias: int = 0  # Added to each weight, for an instruction that takes one side unsigned.
     # With this, grouped codes are summed as they are, and it applies steps and origins to the sums of each run.
     rescale: MultiplyAdd | None = None
-    for_groups: "Dot | None" = None  # A faster instruction that is exact only on small codes.
+    # The register class of the sums, where LLVM must keep the order written: its own order spills them.
+    pinned: str = ""
+    small_codes: "Dot | None" = None  # A faster instruction, exact only on the codes of narrow groups.
 
     @property
     def rounds_input(self) -> bool:
@@ -72,23 +74,23 @@ def _fused_multiply_add(builder: ir.IRBuilder, sums: ir.Value, weights: ir.Value
     return call(builder, f"llvm.fmuladd.v{sums.type.count}f32", sums.type, weights, activations, sums)
 
 
-def _float_form(name: str, features: tuple[str, ...], registers: int, outputs: int) -> Dot:
+def _float_form(name: str, features: tuple[str, ...], registers: int, outputs: int, pinned: str = "") -> Dot:
     sums = ir.VectorType(F32, outputs)
-    return Dot(name, features, registers, outputs, F32, sums, _fused_multiply_add, rescale=_fused_multiply_add)
+    return Dot(name, features, registers, outputs, F32, sums, _fused_multiply_add, 0, _fused_multiply_add, pinned)
 
 
 # vpmaddubsw saturates on 8-bit codes. At 4 bits, a lane's 16 products of a run come to 16 * 15 * 128 at most.
-_AVX2_BYTES = Dot("avx2_bytes", ("avx2",), 16, 8, I8, ir.VectorType(I16, 16), _vpmaddubsw, rescale=_vpmaddwd)
+_AVX2_BYTES = Dot("avx2_bytes", ("avx2",), 16, 8, I8, ir.VectorType(I16, 16), _vpmaddubsw, 0, _vpmaddwd, "v")
 
 # Best first, for integer activations and then for float ones.
 _FORMS = (
     Dot("avx512_vnni", ("avx512vnni", "avx512bw"), 32, 16, I8, ir.VectorType(I32, 16), _vpdpbusd, 128),
     Dot("avx_vnni", ("avxvnni",), 16, 8, I8, ir.VectorType(I32, 8), _vpdpbusd, 128),
-    Dot("avx2", ("avx2",), 16, 4, I16, ir.VectorType(I32, 8), _vpmaddwd, for_groups=_AVX2_BYTES),
+    Dot("avx2", ("avx2",), 16, 4, I16, ir.VectorType(I32, 8), _vpmaddwd, small_codes=_AVX2_BYTES),
     Dot("neon", ("dotprod",), 32, 4, I8, ir.VectorType(I32, 4), _sdot),
     Dot("portable", (), 8, 2, I16, ir.VectorType(I32, 8), _multiply_add),
-    _float_form("avx512_float", ("avx512f",), 32, 16),
-    _float_form("avx2_float", ("avx2", "fma"), 16, 8),
+    _float_form("avx512_float", ("avx512f",), 32, 16, "v"),
+    _float_form("avx2_float", ("avx2", "fma"), 16, 8, "v"),
     _float_form("portable_float", (), 16, 4),
 )
 DOTS = {dot.name: dot for dot in _FORMS}

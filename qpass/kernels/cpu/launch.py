@@ -4,6 +4,7 @@ import array
 import ctypes
 import functools
 import math
+import struct
 from collections.abc import Callable
 
 import torch
@@ -11,34 +12,43 @@ from torch import Tensor
 
 from qpass.kernels.cpu import isa
 from qpass.kernels.cpu.native import routine
-from qpass.kernels.cpu.product import worker
+from qpass.kernels.cpu.product import Job, worker
 from qpass.kernels.cpu.unpack import Reader
 from qpass.kernels.cpu.vectors import size_of
 from qpass.kernels.operands import Operands
-from qpass.numerics.groups import WIDE
+from qpass.numerics.groups import NARROW, WIDE
 
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16)
 # Waking the other threads costs about as much as this many multiplications.
 _WORTH_THREADS = 2**16
+# From this many rows on, narrow groups are widened to int8 before the product.
+_WORTH_WIDENING = 24
 
 # Looked up through torch, so that it is torch's OpenMP runtime: a second one would fight it for the cores.
 _parallel_region = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 if _parallel_region is not None:
     _parallel_region.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     _parallel_region.restype = None
+# Quicker than filling an array from a tuple.
+_pack_job = struct.Struct(f"{len(Job._fields)}q").pack
 
 BEST = {dot.rounds_input: dot.name for dot in reversed(isa.runnable())}
 
 
 @functools.cache
-def _native(form: str, bits: int, word_bytes: int) -> tuple[int, Callable[[int], None], tuple[int, ...]]:
+def _native(
+    form: str, bits: int, word_bytes: int, many_rows: bool
+) -> tuple[int, Callable[[int], None], tuple[int, ...]]:
     """The worker's address, the worker, and the end of its job."""
-    if word_bytes == WIDE.itemsize and isa.DOTS[form].rounds_input:
+    dot, widen, read_format = isa.DOTS[form], 0, (bits, word_bytes)
+    if word_bytes == WIDE.itemsize and dot.rounds_input:
         form = BEST[False]  # These levels overflow integer sums, so rounded rows are multiplied as floats.
-    routines = [routine(name, form, bits, word_bytes).address for name in ("row", "strip")]
-    element = Reader.of(form, bits, word_bytes).dot.element
+    elif word_bytes == NARROW.itemsize and many_rows and not dot.small_codes:
+        widen, read_format = routine("widen", "portable", bits, word_bytes).address, (8, 0)
+    row, strip = (routine(name, form, *read_format).address for name in ("row", "strip"))
+    item_bytes = size_of(Reader.of(form, *read_format).dot.element)
     address = worker().address
-    return address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), (*routines, size_of(element), word_bytes)
+    return address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), (row, strip, widen, item_bytes, word_bytes)
 
 
 def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, form: str | None = None) -> Tensor:
@@ -57,9 +67,10 @@ def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands
         return out
 
     threads = torch.get_num_threads() if _parallel_region and work >= _WORTH_THREADS else 1
-    address, run, routines = _native(form or BEST[input_bits > 0], bits, 0 if words is None else words.itemsize)
+    bits, word_bytes = (8, 0) if words is None else (bits, words.itemsize)
+    address, run, routines = _native(form or BEST[input_bits > 0], bits, word_bytes, rows >= _WORTH_WIDENING)
     # fmt: off
-    job = array.array("q", (  # The fields of `product.Job`.
+    job = array.array("q", _pack_job(
         0, threads, x.data_ptr(), out.data_ptr(), dtype is torch.bfloat16,
         0 if bias is None else bias.data_ptr(), bias is not None and bias.dtype is torch.bfloat16,
         codes.data_ptr(), scale.data_ptr(), 0 if offset is None else offset.data_ptr(),

@@ -33,7 +33,8 @@ def array_at(address: int, length: int, dtype: Any) -> np.ndarray:
 
 
 @numba.njit(forceinline=True)
-def address_of(array: np.ndarray) -> int:
+def address_of(array: np.ndarray) -> Any:
+    """Numba frees an array after its last mention, so take its address in the loop that uses it."""
     return np.int64(array.ctypes.data)
 
 

@@ -15,8 +15,13 @@ from numba.extending import intrinsic
 from qpass.kernels.cpu.arrange import Row, emit_row
 from qpass.kernels.cpu.tile import Strip, emit_strip
 from qpass.kernels.cpu.unpack import Reader
+from qpass.kernels.cpu.widen import Panel, emit_panel
 
-_ROUTINES: dict[str, tuple[Any, Any]] = {"row": (emit_row, Row), "strip": (emit_strip, Strip)}
+_ROUTINES: dict[str, tuple[Any, Any]] = {
+    "row": (emit_row, Row),
+    "strip": (emit_strip, Strip),
+    "widen": (emit_panel, Panel),
+}
 
 
 def compiled(function: Callable[[Any], None], name: str) -> Any:
@@ -29,7 +34,7 @@ def compiled(function: Callable[[Any], None], name: str) -> Any:
 
 @functools.cache
 def routine(name: str, form: str, bits: int, word_bytes: int) -> Any:
-    """One of the two functions that depend on the instruction and the format."""
+    """One of the functions that depend on the instruction and the format."""
 
     def run(arguments: Any) -> None:
         _emit(name, form, bits, word_bytes, arguments)

@@ -13,6 +13,7 @@ from qpass.kernels.cpu.memory import address_of, array_at, claim, floats_at, rea
 from qpass.kernels.cpu.native import call_at, compiled
 from qpass.kernels.cpu.rows import round_row, transform_row
 from qpass.kernels.cpu.tile import HEIGHT, STRIP
+from qpass.kernels.cpu.unpack import LINE
 from qpass.numerics.packing import PANEL, RUN, STEP
 
 # A block of rounded rows stays in the L2 cache, beside one strip of codes.
@@ -52,6 +53,7 @@ class Job(NamedTuple):
     stop: int
     arrange_row: int
     multiply_strip: int
+    widen_panel: int  # With this, `multiply_strip` is the one for int8 codes.
     activation_bytes: int
     word_bytes: int
 
@@ -124,6 +126,7 @@ def _work(words: Any) -> None:
     job = _read_job(words)
     length, outputs = job.steps * STEP * 8 // job.bits, job.stop - job.start
     groups = _ceil_div(length, job.group_size) if job.words else 0
+    panel_codes, panel_words = job.steps * LINE, PANEL * groups * job.word_bytes
     row_bytes = length * job.activation_bytes + _ceil_div(length, 2 * RUN) * 2 * SUM_BYTES
     first_panel, last_panel = job.start // PANEL, _ceil_div(job.stop, PANEL)
     strips = _ceil_div(last_panel - first_panel, STRIP // PANEL)
@@ -132,6 +135,7 @@ def _work(words: Any) -> None:
 
     values, row_scales = np.empty(length, np.float32), np.empty(block_rows, np.float32)
     activations = np.empty((block_rows, row_bytes), np.uint8)
+    scratch = np.empty(STRIP * length + LINE if job.widen_panel else 0, np.int8)
     totals, bias = np.empty((HEIGHT, STRIP), np.float32), np.zeros(STRIP, np.float32)
 
     prepared, part = -1, claim(words)
@@ -148,8 +152,13 @@ def _work(words: Any) -> None:
         for strip in range(first_strip, min(strips, first_strip + chunk_strips)):
             panel = first_panel + strip * (STRIP // PANEL)
             panels = min(STRIP // PANEL, last_panel - panel)
-            codes = job.codes + panel * PANEL * job.steps * STEP
-            group_words = job.words + panel * PANEL * groups * job.word_bytes
+            codes, group_words = job.codes + panel * panel_codes, job.words + panel * panel_words
+            if job.widen_panel:
+                levels = _ceil_div(address_of(scratch), LINE) * LINE
+                for i in range(panels):
+                    source = codes + i * panel_codes, group_words + i * panel_words
+                    call_at(job.widen_panel, (*source, levels + i * PANEL * length, length, job.group_size))
+                codes = levels
             left, right = max(job.start, panel * PANEL), min(job.stop, panel * PANEL + STRIP)
             scale = floats_at(job.scale, left, right - left)
             _read_bias(job, left, bias[: right - left])

@@ -1,6 +1,5 @@
 """The tile template: a few rows of activations times a strip of tiled codes, with the running sums in registers."""
 
-import functools
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -8,7 +7,7 @@ from numba.core import cgutils
 
 from qpass.kernels.cpu.arrange import SUM_BYTES, sums_after
 from qpass.kernels.cpu.isa import Dot
-from qpass.kernels.cpu.unpack import LINE, Group, Reader
+from qpass.kernels.cpu.unpack import LINE, PREFETCH_BYTES, Group, Reader, for_groups
 from qpass.kernels.cpu.vectors import (
     F32,
     I64,
@@ -18,6 +17,7 @@ from qpass.kernels.cpu.vectors import (
     call,
     convert,
     load,
+    pin,
     prefetch,
     shuffle,
     size_of,
@@ -27,10 +27,6 @@ from qpass.numerics.packing import PANEL, STEP
 
 HEIGHT = 6
 STRIP = 64
-# Far enough ahead to hide the latency of memory, which is what bounds a single row.
-_PREFETCH_BYTES = 2048
-# Float multiply-adds that must be independent for none to wait on another.
-_IN_FLIGHT = 8
 
 
 class Strip(NamedTuple):
@@ -49,7 +45,7 @@ class Strip(NamedTuple):
 
 def emit_strip(builder: ir.IRBuilder, reader: Reader, strip: Strip) -> None:
     """One unrolled tile for each height, as wide as the registers allow, swept across the strip."""
-    strip = Strip(*(builder.inttoptr(address, cgutils.voidptr_t) for address in strip[:4]), *strip[4:])
+    strip = Strip._make([*(builder.inttoptr(address, cgutils.voidptr_t) for address in strip[:4]), *strip[4:]])
     for height in range(1, HEIGHT + 1):
         vectors = _vectors_that_fit(reader.dot, height)
         with builder.if_then(builder.icmp_signed("==", strip.height, I64(height))):
@@ -78,8 +74,7 @@ class _Tile:
         self.input_sums = sums_after(builder, reader, strip.activations, builder.mul(strip.length, I64(height)))
 
         cells = [(row, vector) for row in range(height) for vector in range(vectors)]
-        chains = 1 if self.dot.rounds_input else max(1, _IN_FLIGHT // len(cells))
-        self.sums = {cell: [cgutils.alloca_once(builder, self.dot.sums) for _ in range(chains)] for cell in cells}
+        self.sums = {cell: cgutils.alloca_once(builder, self.dot.sums) for cell in cells}
         first = advance(builder, strip.totals, column, size_of(F32))
         self.totals = {
             (row, vector): advance(builder, first, row * STRIP + vector * self.dot.outputs, size_of(F32))
@@ -104,7 +99,7 @@ class _Tile:
             if self.reader.rescales:
                 total = load(builder, target, dot.totals.element, dot.outputs)
             else:
-                total = _add_parts(builder, self._sum(cell), dot.outputs)
+                total = _add_parts(builder, builder.load(self.sums[cell]), dot.outputs)
             if dot.weight_bias:
                 # This wraps as the instruction's own sum did, which leaves the exact result.
                 total = builder.add(total, self._input_sum(I64(0), cell[0]))
@@ -112,12 +107,10 @@ class _Tile:
 
     def _emit_groups(self) -> None:
         builder, reader = self.builder, self.reader
-        group_runs = builder.udiv(self.strip.group_size, I64(reader.run))
-        with cgutils.for_range_slice(builder, I64(0), self.runs, group_runs) as (first, group):
+        with for_groups(builder, self.strip.length, self.strip.group_size) as (group, first, end):
             words = [advance(builder, start, group, PANEL * reader.word_bytes) for start in self.words]
-            self._prefetch(words, 1)
+            self._prefetch(words, group, self.strip.groups, PANEL * reader.word_bytes)
             groups = None if reader.rescales else [reader.group(builder, word) for word in words]
-            end = call(builder, "llvm.smin.i64", I64, builder.add(first, group_runs), self.runs)
             with cgutils.for_range_slice(builder, first, end, I64(1)) as (run, _):
                 if reader.rescales:
                     self._clear_sums()
@@ -130,16 +123,16 @@ class _Tile:
         item = size_of(dot.element)
         codes = [advance(builder, start, run, reader.lines * LINE) for start in self.codes]
         rows = advance(builder, self.strip.activations, run, self.height * reader.run * item)
-        self._prefetch(codes, reader.lines)
-        for turn, first in enumerate(range(0, reader.run, dot.depth)):
+        self._prefetch(codes, run, self.runs, reader.lines * LINE)
+        for first in range(0, reader.run, dot.depth):
             weights = [reader.weights(builder, at, first, groups[i] if groups else None) for i, at in enumerate(codes)]
             for row in range(self.height):
                 source = advance(builder, rows, row * reader.run + first, item)
                 activations = broadcast(builder, source, dot.operand, dot.outputs)
                 for vector, weight in enumerate(weights):
-                    chains = self.sums[row, vector]
-                    sums = chains[turn % len(chains)]
-                    builder.store(dot.accumulate(builder, builder.load(sums), weight, activations), sums)
+                    sums = self.sums[row, vector]
+                    result = dot.accumulate(builder, builder.load(sums), weight, activations)
+                    builder.store(pin(builder, result, dot.pinned) if dot.pinned else result, sums)
 
     def _rescale(self, run: ir.Value, words: list[ir.Value]) -> None:
         """Add a run's sums of bare codes to the totals, which stay in memory to leave the registers to the sums."""
@@ -150,16 +143,12 @@ class _Tile:
             for row in range(self.height):
                 target = self.totals[row, vector]
                 total = load(builder, target, dot.totals.element, dot.outputs)
-                total = dot.rescale(builder, total, step, self._sum((row, vector)))
+                total = dot.rescale(builder, total, step, builder.load(self.sums[row, vector]))
                 store(builder, dot.rescale(builder, total, origin, self._input_sum(run, row)), target)
 
     def _clear_sums(self) -> None:
-        for chains in self.sums.values():
-            for sums in chains:
-                self.builder.store(self.dot.sums(None), sums)
-
-    def _sum(self, cell: tuple[int, int]) -> ir.Value:
-        return functools.reduce(functools.partial(add, self.builder), map(self.builder.load, self.sums[cell]))
+        for sums in self.sums.values():
+            self.builder.store(self.dot.sums(None), sums)
 
     def _input_sum(self, run: ir.Value, row: int) -> ir.Value:
         first = advance(self.builder, self.input_sums, run, self.height * SUM_BYTES)
@@ -176,10 +165,16 @@ class _Tile:
             starts.append(advance(builder, start, further % PANEL, size))
         return starts
 
-    def _prefetch(self, vectors: list[ir.Value], lines: int) -> None:
-        for pointer in vectors[:: max(1, PANEL // self.dot.outputs)]:
-            for line in range(lines):
-                prefetch(self.builder, advance(self.builder, pointer, _PREFETCH_BYTES + line * LINE))
+    def _prefetch(self, vectors: list[ir.Value], index: ir.Value, count: ir.Value, size: int) -> None:
+        """For vectors at item `index` of the `count` in their panels, where an item has `size` bytes."""
+        builder, panels = self.builder, vectors[:: max(1, PANEL // self.dot.outputs)]
+        ahead = PREFETCH_BYTES // (self.reader.lines * LINE)
+        # What follows the end of a panel is the same panel of the next tile.
+        is_past_end = builder.icmp_signed(">=", builder.add(index, I64(ahead)), count)
+        skipped = builder.select(is_past_end, builder.mul(count, I64(len(panels) - 1)), I64(0))
+        for pointer in panels:
+            for line in range(0, size, LINE):
+                prefetch(builder, advance(builder, advance(builder, pointer, skipped, size), ahead * size + line))
 
 
 def _add_parts(builder: ir.IRBuilder, sums: ir.Value, outputs: int) -> ir.Value:

@@ -1,21 +1,33 @@
 """How an instruction reads a format: from tiled codes and words to its operands, in registers."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from qpass.kernels.cpu.isa import DOTS, Dot
-from qpass.kernels.cpu.vectors import F32, I8, I16, I32, advance, call, convert, each, load, shuffle, view
+from qpass.kernels.cpu.vectors import F32, I8, I16, I32, I64, advance, call, convert, each, load, shuffle, view
 from qpass.numerics import groups
 from qpass.numerics.packing import PANEL, RUN, STEP
 
 LINE = PANEL * STEP
+# Far enough ahead to hide the latency of memory, which is what bounds a single row.
+PREFETCH_BYTES = 1024
 _LANE_BITS = 8 * STEP
 _EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
 
 Group = tuple[ir.Value, ir.Value]  # Each output's step and origin, in the form that they are used in.
+
+
+@contextlib.contextmanager
+def for_groups(builder: ir.IRBuilder, length: ir.Value, group_size: ir.Value) -> Iterator[tuple[ir.Value, ...]]:
+    """A loop that gives each group's index, its first run, and the end of its runs. The last may be short."""
+    runs, group_runs = (builder.udiv(inputs, I64(RUN)) for inputs in (length, group_size))
+    with cgutils.for_range_slice(builder, I64(0), runs, group_runs) as (first, index):
+        yield index, first, call(builder, "llvm.smin.i64", I64, builder.add(first, group_runs), runs)
 
 
 @dataclass(frozen=True)
@@ -30,7 +42,7 @@ class Reader:
     @classmethod
     def of(cls, form: str, bits: int, word_bytes: int) -> "Reader":
         dot = DOTS[form]
-        return cls(dot.for_groups if word_bytes and dot.for_groups else dot, bits, word_bytes)
+        return cls(dot.small_codes if word_bytes and dot.small_codes else dot, bits, word_bytes)
 
     @property
     def run(self) -> int:

@@ -70,3 +70,8 @@ def broadcast(builder: ir.IRBuilder, pointer: ir.Value, kind: ir.VectorType, cop
 def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
     read, keep, data = I32(0), I32(3), I32(1)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, keep, data)
+
+
+def pin(builder: ir.IRBuilder, value: ir.Value, register: str) -> ir.Value:
+    """No instruction, but the value is in that class of register here, and LLVM can neither move nor see through it."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], True)
