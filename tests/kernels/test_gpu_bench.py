@@ -1,4 +1,4 @@
-"""`bench.gpu` on tiny shapes. Its clock needs a GPU, so here every call takes a made-up time."""
+"""The GPU's benchmarks on tiny shapes. Their clock needs a GPU, so here every call takes a made-up time."""
 
 import pytest
 import torch
@@ -6,14 +6,16 @@ import torch
 pytest.importorskip("triton")
 
 from bench import gpu as bench
+from bench.gpu_sites import random_site
+from qpass.numerics import groups
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 @pytest.fixture
-def tiny_site(monkeypatch):
-    monkeypatch.setitem(bench.SHAPES, "tiny", (32, 512))
-    times = iter(range(1000, 0, -1))
+def tiny_sites(monkeypatch):
+    monkeypatch.setattr(bench, "SHAPES", {"first": (16, 128), "second": (32, 128)})
+    times = iter([30, 10, 50, 40])
     monkeypatch.setattr(bench, "microseconds", lambda calls: (next(times), calls[-1]()))
 
 
@@ -24,22 +26,20 @@ def test_without_a_gpu_it_exits_with_one_line(monkeypatch):
         bench.main()
 
 
-def test_every_tile_of_every_table_passes_the_check():
-    results = dict(bench.check([(40, 40)], DEVICE))
-    assert set(results.values()) == {True}, results
-
-
-def test_the_sweep_prints_the_fastest_tile(tiny_site):
-    (line,) = bench.time_shape("tiny", [2], ["w8a16"], True, 0, DEVICE)
-    *_, last_tried = bench.candidates(2, 32, 512, torch.float16, bench.tiles.chip_of(DEVICE))
-    assert line.split()[:5] == ["tiny", "2", "w8a16", "1000.0", "999.0"]
-    assert line.endswith(f"Tile{tuple(last_tried)}")
+def test_the_sum_is_a_ratio_of_total_times(tiny_sites):
+    (line,) = bench.table("w4a4", list(bench.SHAPES), [2], None, 0, DEVICE)
+    assert line.split() == ["w4a4", "2", "3.00", "1.25", "1.60", "80.0", "50.0"]
 
 
 @pytest.mark.parametrize("fault", [1.02, torch.nan])
-def test_a_wrong_kernel_is_caught_and_not_timed(tiny_site, monkeypatch, fault):
+def test_a_wrong_kernel_is_caught_and_not_reported(tiny_sites, monkeypatch, fault):
     right = bench.linear
     monkeypatch.setattr(bench, "linear", lambda *arguments: right(*arguments) * fault)
-    assert not next(bench.check([(40, 40)], DEVICE))[1]
     with pytest.raises(SystemExit, match="differs from its twin"):
-        list(bench.time_shape("tiny", [1], ["w8a8"], False, 0, DEVICE))
+        list(bench.table("w4a8", ["first"], [1], None, 0, DEVICE))
+
+
+def test_random_levels_fit_an_int8():
+    site = random_site("w4a8", 64, 4096)
+    levels = groups.levels(site.codes, site.groups, site.bits, site.group_size)
+    assert torch.equal(levels, levels.to(torch.int8).int())

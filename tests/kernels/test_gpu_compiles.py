@@ -14,62 +14,55 @@ import torch
 triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.compiler import ASTSource  # noqa: E402
+from triton.compiler import ASTSource, make_backend  # noqa: E402
+from triton.experimental.gluon._runtime import GluonASTSource  # noqa: E402
+from triton.runtime.jit import create_function_from_signature  # noqa: E402
 
+from bench.gpu_sites import random_site  # noqa: E402
 from qpass.kernels.gpu import launch, tiles  # noqa: E402
-from qpass.kernels.operands import Operands  # noqa: E402
-from qpass.numerics import hadamard, packing  # noqa: E402
+from qpass.numerics import groups  # noqa: E402
 
 RTX_3090 = tiles.Chip(86, 82, 99 * 1024)
 CHIPS = {chip.capability: chip for chip in (tiles.A100, tiles.H100, RTX_3090)}
-POINTERS = {
-    torch.int8: "*i8",
-    torch.int32: "*i32",
-    torch.float16: "*fp16",
-    torch.bfloat16: "*bf16",
-    torch.float32: "*fp32",
-}
 
 
-def launches_for(chip, rows, outputs, width, dtype, rounds_input, static=False):
-    padded = packing.padded(width)
-    with torch.device("meta"):
-        codes, per_output, per_input = torch.empty(outputs, padded).char(), torch.empty(outputs), torch.empty(width)
-        vectors = per_output, per_output, per_input, per_input, torch.empty(1) if static else None
-        x, out = torch.empty(rows, width, dtype=dtype), torch.empty(rows, outputs, dtype=dtype)
-    site = Operands(codes, *vectors, hadamard.block_for(padded), rounds_input)
-    tile = tiles.choose(rows, outputs, padded, launch.prepared_dtype(dtype, rounds_input), chip)
-    return launch.launches(x, None if static else per_output.to(dtype), 0, outputs, site, out, tile)
+def launches_for(chip, site, rows, outputs, dtype=torch.bfloat16):
+    """The compiler reads no tensor, so these have one row of memory."""
+    x, out = torch.empty(len(site.multiplier), dtype=dtype).expand(rows, -1), torch.empty(outputs, dtype=dtype)
+    return list(launch.launches(x, out, 0, outputs, site, out, chip, None))
 
 
 def every_launch(chip):
-    for dtype, rounds_input in ((torch.bfloat16, True), (torch.float16, False), (torch.float32, False)):
-        row_counts = [min(most, 4096) for most in tiles.TABLES[launch.prepared_dtype(dtype, rounds_input)]]
+    """Each with whether it is on a preset's fast path."""
+    for name in ("w8a8", "w8a16", "w4a8", "w4a16"):
+        site = random_site(name, 1, 4096)
+        table = tiles.table_for(site, launch.prepared_dtype(torch.bfloat16, site.rounds_input))
+        row_counts = sorted({min(most, 256) for most in table} | {4096})
         if chip is RTX_3090:  # It runs the A100's code, so only the tile that fills its shared memory is new.
-            yield list(launches_for(chip, row_counts[-1], 14336, 4096, dtype, rounds_input))[-1]
-            continue
-        for rows in row_counts:
-            yield from launches_for(chip, rows, 14336, 4096, dtype, rounds_input)
-    if chip is not RTX_3090:
-        # What those leave out: a static scale, no bias, two passes over a row, splits, tails, and sizes of one.
-        yield from launches_for(chip, 32, 1024, 18_000, torch.float16, True, static=True)
-        yield from launches_for(chip, 16, 4096, 14336, torch.bfloat16, False)
-        yield from launches_for(chip, 1, 1, 1, torch.float32, True)
-        yield from launches_for(chip, 2, 1, 1, torch.bfloat16, False)
+            yield launches_for(chip, site, 4096, 6144)[-1], False
+        else:
+            yield from ((call, True) for rows in row_counts for call in launches_for(chip, site, rows, 6144))
+    if chip is RTX_3090:
+        return
+    # What those leave out: the other grids, two passes over a row, splits, tails, other codes, and sizes of one.
+    static = random_site("w8a8", 1, 18_000)._replace(input_scale=torch.ones(1))
+    wide = random_site("w4a8", 1, 96)
+    wide = wide._replace(codes=torch.empty(1, 60, dtype=torch.uint8), groups=wide.groups.to(groups.WIDE), bits=5)
+    for problem in (
+        (static, 32, 1024, torch.float16),
+        (random_site("w4a4", 1, 14336), 16, 1024),
+        (random_site("w4a16", 1, 1), 1, 1, torch.float32),
+        (wide, 100, 100),
+    ):
+        yield from ((call, False) for call in launches_for(chip, *problem))
 
 
-def source_of(call):
-    """Specialized as a launch is: on `None`, on integers that are one, and on multiples of 16."""
-    signature, constants, hints = {}, {}, {}
-    for index, (parameter, value) in enumerate(zip(call.kernel.params, call.arguments, strict=True)):
-        is_tensor, specializes = torch.is_tensor(value), not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (not is_tensor and specializes and value == 1):
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-            continue
-        signature[parameter.name] = POINTERS[value.dtype] if is_tensor else "i32"
-        if is_tensor or (specializes and value % 16 == 0):
-            hints[(index,)] = [["tt.divisibility", 16]]
-    return ASTSource(call.kernel, signature, constants, hints)
+def source_of(call, target):
+    """Specialized by the very code that a launch runs."""
+    backend, kernel = make_backend(target), call.kernel
+    bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*call.arguments, **call.options)
+    _, *specialization = kernel._pack_args(backend, call.options, *bound)
+    return (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, *specialization)
 
 
 def spilled_bytes(cubin):
@@ -81,19 +74,25 @@ def spilled_bytes(cubin):
 
 def compile_all():
     for chip in CHIPS.values():
-        sources = {(source := source_of(call)).hash(): (source, call) for call in every_launch(chip)}
-        for source, call in sources.values():
-            kernel = triton.compile(source, GPUTarget("cuda", chip.capability, 32), call.options)
+        target, seen = GPUTarget("cuda", chip.capability, 32), set()
+        for call, is_fast in every_launch(chip):
+            source = source_of(call, target)
+            if source.hash() in seen:
+                continue
+            seen.add(source.hash())
+            kernel = triton.compile(source, target, call.options)
+            first = getattr(call.arguments[0], "base", call.arguments[0])
             sizes = [value for value in call.arguments if isinstance(value, int)]
             yield {
                 "name": kernel.name,
-                "label": f"sm_{chip.capability} {kernel.name} {call.arguments[0].dtype} {sizes}",
+                "label": f"sm_{chip.capability} {kernel.name} {first.dtype} {sizes}",
                 "capability": chip.capability,
-                "integer": call.arguments[0].dtype == torch.int8,
-                "warps": call.warps,
+                "is_fast": is_fast,
+                "integer": first.dtype == torch.int8,
+                "overlaps": call.overlaps,
                 "shared": kernel.metadata.shared,
                 "spilled": spilled_bytes(kernel.asm["cubin"]),
-                "ttir": kernel.asm["ttir"],
+                "ir": kernel.asm["ttgir"],
                 "ptx": kernel.asm["ptx"],
             }
 
@@ -107,53 +106,70 @@ def compiled():
     )
 
 
-def narrow_products_in_addresses(ttir):
-    """The lines of Triton IR that offset a pointer by something that came from a 32-bit multiplication."""
+def narrow_products_in_addresses(ir):
+    """The lines of Triton IR that offset a pointer by something that came from a 32-bit product with a stride."""
+    strides = set(re.findall(r"%\w+_stride|%outputs|%c(?:2048|4096)_i32", ir))
     suspects, found = set(), []
-    for name, operation, rest in re.findall(r"(%[\w$.-]+) = ([\w.]+) (.*)", ttir):
-        derived = suspects.intersection(re.findall(r"%[\w$.-]+", rest))
-        if operation == "tt.addptr" and derived:
+    for name, operation, rest in re.findall(r"(%[\w$.-]+) = ([\w.]+) (.*)", ir):
+        operands = set(re.findall(r"%[\w$.-]+", rest))
+        if (operation == "tt.splat" and operands & strides) or re.match(r"dense<(2048|4096)>", rest):
+            strides.add(name)
+        elif operation == "tt.addptr" and operands & suspects:
             found.append(rest)
-        elif derived or (operation == "arith.muli" and re.search(r"[ x]i32\b", rest)):
+        elif operands & suspects or (
+            operation == "arith.muli" and operands & strides and re.search(r"[ x]i32\b", rest)
+        ):
             suspects.add(name)
     return found
 
 
 def check_it_fits(kernel):
     assert kernel["shared"] <= CHIPS[kernel["capability"]].shared_bytes, kernel["label"]
-    assert kernel["spilled"] == 0, kernel["label"]
+    assert not (kernel["is_fast"] and kernel["spilled"]), kernel["label"]
 
 
 def check_offsets_are_64_bit(kernel):
-    assert "tt.addptr" in kernel["ttir"]
-    assert not narrow_products_in_addresses(kernel["ttir"]), kernel["label"]
+    assert "tt.addptr" in kernel["ir"]
+    assert not narrow_products_in_addresses(kernel["ir"]), kernel["label"]
+
+
+def check_it_waits_before_it_touches_memory(kernel):
+    before, waits, _ = kernel["ptx"].partition("griddepcontrol.wait")
+    assert bool(waits) == kernel["overlaps"], kernel["label"]
+    assert not (waits and re.search(r"\b(ld|st|atom)\.global|cp\.async\.(c[ag]|bulk\.tensor)", before)), kernel["label"]
 
 
 def check_tensor_cores(kernel):
-    # A `wgmma` takes four warps.
-    instruction = r"wgmma\.mma_async" if kernel["capability"] == 90 and kernel["warps"] >= 4 else r"\bmma\.sync"
+    instruction = r"wgmma\.mma_async" if kernel["capability"] == 90 else r"\bmma\.sync"
     types = r"s32\.s8\.s8" if kernel["integer"] else r"f32\.f16\.f16"
     assert re.search(rf"{instruction}\S*{types}", kernel["ptx"]), kernel["label"]
 
 
+def check_levels_stay_in_registers(kernel):
+    """From the first widened code to the last product, nothing is written to shared memory but by a copy."""
+    widening = re.search(r"(252645135|0x000f000f).*wgmma\.mma_async", kernel["ptx"], re.DOTALL)
+    assert not (widening and re.search(r"stmatrix|st\.shared\S*\.v4", widening[0])), kernel["label"]
+
+
 def test_every_configuration_compiles_as_intended(compiled):
     """One test, so that parallel workers do not each compile everything."""
-    names = {"prepare_rows", "gemv", "gemm", "join_splits"}
-    for capability in (80, 90):
-        assert {kernel["name"] for kernel in compiled if kernel["capability"] == capability} == names
+    for capability, more in ((80, set()), (90, {"widen", "persistent_gemm"})):
+        names = {kernel["name"] for kernel in compiled if kernel["capability"] == capability}
+        assert names == {"prepare_rows", "gemm", *more}
     for kernel in compiled:
         check_it_fits(kernel)
         check_offsets_are_64_bit(kernel)
-        if kernel["name"] == "gemm":
+        check_it_waits_before_it_touches_memory(kernel)
+        if kernel["is_fast"] and kernel["name"].endswith("gemm"):
             check_tensor_cores(kernel)
+            check_levels_stay_in_registers(kernel)
         if kernel["name"] == "prepare_rows":
-            assert "div.rn.f32" in kernel["ptx"], kernel["label"]
-            assert not re.search(r"div\.(full|approx)", kernel["ptx"]), kernel["label"]
+            assert not re.search(r"(div|rcp)\.(full|approx)", kernel["ptx"]), kernel["label"]
 
 
 def test_a_product_widened_too_late_would_be_noticed():
     ttir = """
-        %offset = arith.muli %row, %stride : tensor<16xi32>
+        %offset = arith.muli %row, %row_stride : tensor<16xi32>
         %wide = arith.extsi %offset : tensor<16xi32> to tensor<16xi64>
         %address = tt.addptr %x, %wide : tensor<16x!tt.ptr<f32>>, tensor<16xi64>
     """

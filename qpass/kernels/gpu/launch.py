@@ -7,18 +7,20 @@ import torch
 import triton
 from torch import Tensor
 
-from qpass.kernels.gpu import tiles
-from qpass.kernels.gpu.epilogue import join_splits
+from qpass.kernels.gpu import hopper, levels, tiles
 from qpass.kernels.gpu.gemm import gemm
-from qpass.kernels.gpu.gemv import gemv
 from qpass.kernels.gpu.rows import prepare_rows
-from qpass.kernels.gpu.tiles import Tile
+from qpass.kernels.gpu.tiles import Chip, Tile
 from qpass.kernels.operands import Operands
+from qpass.numerics import packing
 
 # A program of the prologue holds this many activations: several rows if they are narrow, part of one if it is wide.
-_FEWEST_HELD, _MOST_HELD = 2048, 16384
-_HELD_BY_WARP = 512
-_JOINED_OUTPUTS = 512
+_FEWEST_HELD, _MOST_HELD = 4096, 16384
+_HELD_BY_WARP = 1024
+_MOST_TURNS = 8
+# A product of up to this many rows fetches up to this many bytes of codes while the prologue runs.
+_MOST_PREFETCHING_ROWS, _PREFETCHED_BYTES = 256, 16 * 2**20
+_WIDENED_OUTPUTS, _WIDENED_DEPTH = 8, 1024
 
 
 class Launch(NamedTuple):
@@ -29,11 +31,26 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     warps: int = 4
     stages: int = 1
+    overlaps: bool = False  # It may start before the previous kernel ends; see `ptx.wait_for_previous`.
 
     @property
     def options(self) -> dict[str, int]:
         # Left to fuse multiplications and additions, the compiler could round a row differently in each kernel.
-        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
+        exact = {"enable_fp_fusion": False}
+        return {"num_warps": self.warps, "num_stages": self.stages, "launch_pdl": self.overlaps, **exact}
+
+
+class _Epilogue(NamedTuple):
+    """The arguments that every product has, in their order."""
+
+    out: Tensor
+    row_scale: Tensor
+    scale: Tensor
+    offset: Tensor | None
+    bias: Tensor | None
+    rows: int
+    start: int
+    outputs: int
 
 
 def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, tile: Tile | None = None) -> Tensor:
@@ -41,7 +58,8 @@ def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands
     out = x.new_empty((*x.shape[:-1], stop - start))
     if out.numel():
         with torch.cuda.device_of(x):
-            for launch in launches(x.reshape(-1, x.shape[-1]), bias, start, stop, site, out, tile):
+            matrix, chip = x.reshape(-1, x.shape[-1]), tiles.chip_of(x.device)
+            for launch in launches(matrix, bias, start, stop, site, out, chip, tile):
                 launch.kernel[launch.grid](*launch.arguments, **launch.options)
     return out
 
@@ -54,42 +72,81 @@ def prepared_dtype(dtype: torch.dtype, rounds_input: bool) -> torch.dtype:
 
 
 def launches(
-    x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, out: Tensor, tile: Tile | None
+    x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, out: Tensor, chip: Chip, tile: Tile | None
 ) -> Iterator[Launch]:
     """The launches that fill `out` from a matrix `x`, in order."""
-    rows, outputs, padded = x.shape[0], stop - start, site.codes.shape[1]
-    prepared = x.new_empty((rows, padded), dtype=prepared_dtype(x.dtype, site.rounds_input))
+    rows, width = x.shape
+    dtype = prepared_dtype(x.dtype, site.rounds_input)
+    tile = tile or tiles.choose(rows, stop - start, site, dtype, chip)
+    prepared = x.new_empty((rows, packing.padded(width, levels.SHUFFLED)), dtype=dtype)
     row_scale = x.new_empty(rows, dtype=torch.float32)
-    yield _prologue(x, site, prepared, row_scale)
+    arrivals = x.new_empty(tiles.MOST_SPLIT_TILES, dtype=torch.int32) if tile.splits > 1 else None
+    yield _prologue(x, site, prepared, row_scale, arrivals, chip)
 
-    tile = tile or tiles.choose(rows, outputs, padded, prepared.dtype, tiles.chip_of(x.device))
+    if site.codes.data_ptr() % 16:  # A view into some larger buffer, which the wide loads could not read.
+        site = site._replace(codes=site.codes.clone())
     bias = None if bias is None else bias.contiguous()
-    epilogue = (row_scale, site.scale, site.offset, bias, out, rows, start, outputs)
-    yield from _product(prepared, site.codes.contiguous(), outputs, epilogue, tile)
+    epilogue = _Epilogue(out, row_scale, site.scale, site.offset, bias, rows, start, stop - start)
+    if tile.persistent:
+        yield from _persistent_product(prepared, site, epilogue, tile, chip)
+    else:
+        yield _product(prepared, site, arrivals, epilogue, tile, chip)
 
 
-def _prologue(x: Tensor, site: Operands, prepared: Tensor, row_scale: Tensor) -> Launch:
+def _prologue(
+    x: Tensor, site: Operands, prepared: Tensor, row_scale: Tensor, arrivals: Tensor | None, chip: Chip
+) -> Launch:
     (rows, width), padded = x.shape, prepared.shape[1]
-    chunk = min(triton.next_power_of_2(padded), _MOST_HELD)
+    chunk = min(1 << (padded - 1).bit_length(), _MOST_HELD)
     held = max(chunk, _FEWEST_HELD)
-    tensors = (x, *x.stride(), site.shift, site.multiplier, site.input_scale, prepared, row_scale)
-    sizes = (rows, width, padded, site.block.bit_length() - 1, held // chunk, chunk)
-    return Launch(prepare_rows, (triton.cdiv(rows, held // chunk),), (*tensors, *sizes), held // _HELD_BY_WARP)
+    # A multiprocessor has registers for `_MOST_HELD`. Beyond that, taking turns saves reading the vectors again.
+    turns = min(1 << (rows * chunk // (chip.multiprocessors * _MOST_HELD)).bit_length(), _MOST_TURNS)
+    inputs = (x, *x.stride(), site.shift, site.multiplier, site.input_scale, site.input_clip)
+    is_symmetric = site.input_symmetric or not site.rounds_input
+    form = (width, padded, site.block.bit_length() - 1, site.input_bits, is_symmetric, tiles.has_nibbles(site))
+    overlaps = chip.overlaps_launches
+    arguments = (*inputs, prepared, row_scale, arrivals, rows, *form, held // chunk, turns, chunk, overlaps)
+    return Launch(prepare_rows, (-(-rows * chunk // (held * turns)),), arguments, held // _HELD_BY_WARP, 1, overlaps)
 
 
-def _product(prepared: Tensor, codes: Tensor, outputs: int, epilogue: tuple[Any, ...], tile: Tile) -> Iterator[Launch]:
-    rows, padded = prepared.shape
-    if tile.rows == 1:
-        arguments = (prepared, codes, *epilogue, padded, tile.outputs, tile.depth)
-        yield Launch(gemv, (triton.cdiv(outputs, tile.outputs), rows), arguments, tile.warps, tile.stages)
-        return
+def _form(prepared: Tensor, site: Operands) -> tuple[int, int, int, int, bool]:
+    """The channels of a prepared row and of a row of codes, and what `levels.load` needs to know."""
+    return prepared.shape[1], site.codes.shape[1] * 8 // site.bits, site.bits, site.group_size, tiles.has_nibbles(site)
 
-    span = triton.cdiv(padded, tile.splits * tile.depth) * tile.depth
-    splits = triton.cdiv(padded, span)
-    sum_dtype = torch.float32 if prepared.is_floating_point() else torch.int32
-    partial_sums = prepared.new_empty((splits, rows, outputs), dtype=sum_dtype) if splits > 1 else None
-    arguments = (prepared, codes, partial_sums, *epilogue, padded, tile.rows, tile.outputs, tile.depth, span)
-    yield Launch(gemm, (tiles.tile_count(tile, rows, outputs), splits), arguments, tile.warps, tile.stages)
+
+def _product(
+    prepared: Tensor, site: Operands, arrivals: Tensor | None, epilogue: _Epilogue, tile: Tile, chip: Chip
+) -> Launch:
+    rows, outputs, form = epilogue.rows, epilogue.outputs, _form(prepared, site)
+    stored, step = form[1], tile.slices * tile.depth
+    span = packing.padded(-(-stored // tile.splits), step)
+    count, splits = tiles.tile_count(tile, rows, outputs), -(-stored // span)
+    partial_sums = None
     if splits > 1:
-        grid = (rows, triton.cdiv(outputs, _JOINED_OUTPUTS))
-        yield Launch(join_splits, grid, (partial_sums, *epilogue, splits, _JOINED_OUTPUTS))
+        if count > tiles.MOST_SPLIT_TILES:
+            raise ValueError(f"A product of {count} tiles cannot be split; the most is {tiles.MOST_SPLIT_TILES}")
+        dtype = torch.int32 if site.rounds_input and tiles.has_byte_levels(site) else torch.float32
+        partial_sums = prepared.new_empty((splits, rows, outputs), dtype=dtype)
+    ahead, overlaps = 0, chip.overlaps_launches
+    if overlaps and rows <= _MOST_PREFETCHING_ROWS and site.bits in (4, 8):
+        ahead = min(span, packing.padded(_PREFETCHED_BYTES * 8 // (site.bits * outputs * splits), 256))
+    sizes = (tile.rows, tile.outputs, tile.depth, tile.slices, span, ahead, overlaps)
+    arguments = (prepared, site.codes, site.groups, partial_sums, arrivals, *epilogue, *form, *sizes)
+    return Launch(gemm, (count, splits), arguments, tile.warps, tile.stages, overlaps)
+
+
+def _persistent_product(
+    prepared: Tensor, site: Operands, epilogue: _Epilogue, tile: Tile, chip: Chip
+) -> Iterator[Launch]:
+    (rows, padded), start, outputs = prepared.shape, epilogue.start, epilogue.outputs
+    if site.groups is None:
+        codes = site.codes[start : start + outputs]
+    else:
+        codes = prepared.new_empty((outputs, padded))
+        form = (*_form(prepared, site), _WIDENED_OUTPUTS, _WIDENED_DEPTH)
+        grid = (triton.cdiv(outputs, _WIDENED_OUTPUTS) * triton.cdiv(padded, _WIDENED_DEPTH),)
+        yield Launch(levels.widen, grid, (site.codes, site.groups, codes, start, outputs, *form))
+    matrices = hopper.in_blocks(prepared, tile.rows, tile.depth), hopper.in_blocks(codes, tile.outputs, tile.depth)
+    arguments = (*matrices, *epilogue, triton.cdiv(padded, tile.depth), tile.stages)
+    programs = min(tiles.tile_count(tile, rows, outputs), chip.multiprocessors)
+    yield Launch(hopper.persistent_gemm, (programs,), arguments, tile.warps, overlaps=True)

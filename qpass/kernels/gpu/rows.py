@@ -1,24 +1,32 @@
-"""The prologue: shift, scale, rotate and round rows of activations."""
+"""The prologue: shift, scale, rotate and round rows of activations.
+
+Values are held as `[4, rows, channels / 4]`, where the first axis counts the runs of each 128 channels. Triton then
+gives a thread 8 channels of each of four runs, so that five of the Hadamard's seven stages stay within a thread, and
+so does `in_operand_order`.
+"""
 
 import triton
 import triton.language as tl
 
+from qpass.kernels.gpu import ptx
+from qpass.kernels.gpu.levels import in_operand_order
+from qpass.kernels.gpu.tiles import MOST_SPLIT_TILES
 from qpass.numerics import int8
 
-_LARGEST = tl.constexpr(float(int8.LARGEST))
-_SMALLEST = tl.constexpr(float(int8.SMALLEST))
+_COUNTERS = tl.constexpr(MOST_SPLIT_TILES)
 _SMALLEST_SCALE = tl.constexpr(int8.SMALLEST_SCALE)
 # Adding this to a small float rounds it, ties to even, and leaves the integer in the lowest bits.
 _ROUNDER = tl.constexpr(1.5 * 2**23)
 _EXPONENT_BITS = tl.constexpr(0x7F800000)
 _MAGNITUDE_BITS = tl.constexpr(0x7FFFFFFF)
+_SIGN_BIT = tl.constexpr(-(2**31))
 # Float rows are scaled to peak just above this: clear of float16's overflow, and far from its underflow.
 _FLOAT_PEAK = tl.constexpr(2.0**14)
 
 
 @triton.jit
 def _butterflies(values: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
-    """The sum and the difference of each two channels that lie `DISTANCE` apart."""
+    """The sum and the difference of each two elements that lie `DISTANCE` apart."""
     pairs = tl.reshape(values, (values.numel // (2 * DISTANCE), 2, DISTANCE))
     # A wrapping sum less one term is exactly the other, and compiles to at most a warp shuffle.
     bits = pairs.to(tl.uint32, bitcast=True)
@@ -28,52 +36,85 @@ def _butterflies(values: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _load_vectors(
+    shift: tl.tensor, multiplier: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    shifts = 0.0 if shift is None else tl.load(shift + channel, channel < WIDTH, 0.0)
+    return shifts, tl.load(multiplier + channel, channel < WIDTH, 0.0)
+
+
+@triton.jit
 def _transformed(
     x_rows: tl.tensor,
     channel_stride: tl.tensor,
-    shift: tl.tensor,
-    multiplier: tl.tensor,
+    vectors: tl.tuple,
     channel: tl.tensor,
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
     """`Transform.of_input` for some channels of some rows."""
-    inside = channel < WIDTH
-    values = tl.load(x_rows + channel.to(tl.int64) * channel_stride, inside, 0.0).to(tl.float32)
-    values = (values - tl.load(shift + channel, inside, 0.0)) * tl.load(multiplier + channel, inside, 0.0)
+    values = tl.load(x_rows + channel.to(tl.int64) * channel_stride, channel < WIDTH, 0.0).to(tl.float32)
+    values = (values - vectors[0]) * vectors[1]
     for stage in tl.static_range(STAGES):
-        values = _butterflies(values, 1 << stage)
+        values = _butterflies(values, 1 << stage if stage < 5 else (values.numel // 4) << (stage - 5))
     return values
 
 
 @triton.jit
-def _peak_bits(values: tl.tensor) -> tl.tensor:
-    # Magnitudes order as their bits do, and as integers the maximum keeps a NaN.
-    return tl.max(values.to(tl.int32, bitcast=True) & _MAGNITUDE_BITS, 1, keep_dims=True)
+def _row_maximum(bits: tl.tensor) -> tl.tensor:
+    return tl.max(tl.max(bits, 0, keep_dims=True), 2, keep_dims=True)
 
 
 @triton.jit
-def _scale_for(peak_bits: tl.tensor, input_scale: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
-    peak = peak_bits.to(tl.float32, bitcast=True)
-    if not ROUNDS:
-        # A power of two, so that dividing by it loses nothing.
-        power = (peak_bits & _EXPONENT_BITS).to(tl.float32, bitcast=True)
-        scale = tl.maximum(power * (1 / _FLOAT_PEAK), _SMALLEST_SCALE)
-    elif input_scale is None:
-        scale = tl.maximum(tl.div_rn(peak, _LARGEST), _SMALLEST_SCALE)
+def _extend(above: tl.tensor, below: tl.tensor, values: tl.tensor, SYMMETRIC: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """How far each row reaches from zero, as bits: positive floats order as those do, and their maximum keeps a NaN."""
+    bits = values.to(tl.int32, bitcast=True)
+    if SYMMETRIC:
+        above = tl.maximum(above, _row_maximum(bits & _MAGNITUDE_BITS))
     else:
-        scale = tl.load(input_scale)
-    return tl.where(peak_bits < _EXPONENT_BITS, scale, peak - peak)
+        above, below = tl.maximum(above, _row_maximum(bits)), tl.maximum(below, _row_maximum(bits ^ _SIGN_BIT))
+    return above, below
 
 
 @triton.jit
-def _in_steps(values: tl.tensor, scale: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
-    if ROUNDS:
-        steps = tl.minimum(tl.maximum(tl.div_rn(values, scale), _SMALLEST), _LARGEST)
-        steps = (steps + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
-    else:
-        steps = values * tl.div_rn(1.0, scale)
-    return steps
+def _float_scale(peak_bits: tl.tensor) -> tl.tensor:
+    """A power of two, so that dividing by it loses nothing."""
+    power = (peak_bits & _EXPONENT_BITS).to(tl.float32, bitcast=True)
+    return tl.maximum(power * (1 / _FLOAT_PEAK), _SMALLEST_SCALE) + 0 * power
+
+
+@triton.jit
+def _grid(
+    above: tl.tensor,
+    below: tl.tensor,
+    input_scale: tl.tensor,
+    input_clip: tl.tensor,
+    BITS: tl.constexpr,
+    SYMMETRIC: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's scale, and its lowest and highest code, as `ActivationGrid.round` finds them."""
+    LARGEST: tl.constexpr = 2.0 ** (BITS - SYMMETRIC) - 1
+    clip = 1.0 if input_clip is None else tl.load(input_clip)
+    low = below.to(tl.float32, bitcast=True) * clip
+    reach = above.to(tl.float32, bitcast=True) * clip + low
+    scale = tl.maximum(tl.div_rn(reach, LARGEST), _SMALLEST_SCALE) if input_scale is None else tl.load(input_scale)
+    scale += 0 * reach
+    lowest = -LARGEST - 1 if SYMMETRIC else _ROUNDER - (tl.div_rn(low, scale) + _ROUNDER)
+    return scale, lowest, LARGEST if SYMMETRIC else lowest + LARGEST
+
+
+@triton.jit
+def _codes(values: tl.tensor, scale: tl.tensor, lowest: tl.tensor, highest: tl.tensor) -> tl.tensor:
+    # Clamping first gives the same codes, and keeps the quotient small.
+    steps = ptx.divide(tl.minimum(tl.maximum(values, lowest * scale), highest * scale), scale)
+    return (steps + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def _as_rows(values: tl.tensor, SHUFFLES: tl.constexpr) -> tl.tensor:
+    ROWS: tl.constexpr = values.shape[1]
+    runs = tl.permute(tl.reshape(values, (4, ROWS, values.shape[2] // 32, 4, 8)), (1, 2, 0, 3, 4))
+    return in_operand_order(runs) if SHUFFLES else tl.reshape(runs, (ROWS, values.numel // ROWS))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -84,34 +125,63 @@ def prepare_rows(
     shift: tl.tensor,
     multiplier: tl.tensor,
     input_scale: tl.tensor,
+    input_clip: tl.tensor,
     prepared: tl.tensor,
     row_scale: tl.tensor,
+    arrivals: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    PREPARED: tl.constexpr,
     STAGES: tl.constexpr,
+    BITS: tl.constexpr,
+    SYMMETRIC: tl.constexpr,
+    SHUFFLES: tl.constexpr,
     ROWS: tl.constexpr,
+    TURNS: tl.constexpr,
     CHUNK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Fill `prepared` and `row_scale`, whose product is the transformed `x`. The twin is `reference.round_rows`.
 
-    The Hadamard block is `2 ** STAGES`. Only an int8 `prepared` is rounded to the grid.
+    The Hadamard block is `2 ** STAGES`. Rows stay float where `BITS` is 0. A program takes `ROWS` rows at each of its
+    `TURNS`. It also clears the `arrivals` of a split product.
     """
-    ROUNDS: tl.constexpr = prepared.dtype.element_ty == tl.int8
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    x_rows = x + tl.minimum(row, rows - 1) * row_stride
-    lane = tl.arange(0, CHUNK)[None, :]
+    ptx.let_next_start(OVERLAPS)
+    if OVERLAPS and TURNS == 1:
+        sector = tl.minimum(tl.arange(0, CHUNK // 8) * 8, WIDTH - 1)
+        ptx.prefetch(multiplier + sector)
+        if shift is not None:
+            ptx.prefetch(shift + sector)
+    ptx.wait_for_previous(OVERLAPS)
+    if arrivals is not None:
+        tl.store(arrivals + tl.arange(0, _COUNTERS), 0, tl.program_id(0) == 0)
 
-    peak_bits = tl.zeros((ROWS, 1), tl.int32)
-    values = tl.zeros((ROWS, CHUNK), tl.float32)
-    for first in range(0, PADDED, CHUNK):
-        values = _transformed(x_rows, channel_stride, shift, multiplier, first + lane, WIDTH, STAGES)
-        peak_bits = tl.maximum(peak_bits, _peak_bits(values))
-    scale = _scale_for(peak_bits, input_scale, ROUNDS)
-    tl.store(row_scale + row, scale, row < rows)
+    place = tl.arange(0, CHUNK // 4)[None, None, :]
+    first_run = tl.max_contiguous(tl.multiple_of(place // 32 * 128 + place % 32, (1, 1, 32)), (1, 1, 8))
+    lane = first_run + tl.arange(0, 4)[:, None, None] * 32
+    vectors = _load_vectors(shift, multiplier, lane, WIDTH)
+    for turn in tl.range(TURNS, num_stages=3):
+        row = (tl.program_id(0).to(tl.int64) * TURNS + turn) * ROWS + tl.arange(0, ROWS)[:, None]
+        x_rows = x + tl.minimum(row, rows - 1)[None, :, :] * row_stride
+        above = tl.zeros((1, ROWS, 1), tl.int32)
+        below = above
+        values = tl.zeros((4, ROWS, CHUNK // 4), tl.float32)
+        for first in range(0, PREPARED, CHUNK):
+            if PREPARED > CHUNK:  # Otherwise they stay in registers from row to row.
+                vectors = _load_vectors(shift, multiplier, first + lane, WIDTH)
+            values = _transformed(x_rows, channel_stride, vectors, first + lane, WIDTH, STAGES)
+            above, below = _extend(above, below, values, SYMMETRIC)
+        if BITS:
+            scale, lowest, highest = _grid(above, below, input_scale, input_clip, BITS, SYMMETRIC)
+        else:
+            scale = _float_scale(above)
+        tl.store(row_scale + row[None, :, :], scale, row[None, :, :] < rows)
 
-    for first in range(0, PADDED, CHUNK):
-        channel = first + lane
-        if PADDED > CHUNK:  # Otherwise the row is still in registers.
-            values = _transformed(x_rows, channel_stride, shift, multiplier, channel, WIDTH, STAGES)
-        tl.store(prepared + row * PADDED + channel, _in_steps(values, scale, ROUNDS), (row < rows) & (channel < PADDED))
+        for first in range(0, PREPARED, CHUNK):
+            if PREPARED > CHUNK:
+                vectors = _load_vectors(shift, multiplier, first + lane, WIDTH)
+                values = _transformed(x_rows, channel_stride, vectors, first + lane, WIDTH, STAGES)
+            steps = _codes(values, scale, lowest, highest) if BITS else values * tl.div_rn(1.0, scale)
+            channel = first + tl.arange(0, CHUNK)[None, :]
+            steps = _as_rows(steps.to(prepared.dtype.element_ty), SHUFFLES)
+            tl.store(prepared + row * PREPARED + channel, steps, (row < rows) & (channel < PREPARED))
