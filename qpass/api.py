@@ -1,5 +1,6 @@
 """The public calls. They pick an adapter and join what is below."""
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -32,11 +33,12 @@ def quantize(
     device: torch.device | str | None = None,
     inplace: bool = False,
 ) -> Model:
-    """A model of the same class whose weight products run on 8-bit codes.
+    """A model of the same class whose weight products run on packed integer codes.
 
     Args:
-        recipe: a preset's name ("w8a8", "w8a8-static", "w8a16") or a `Recipe`.
-        calibration: batches of what the model takes; or strings or chat conversations, with `tokenizer`.
+        recipe: a preset's name ("w8a8", "w8a8-static", "w8a16", "w4a16", "w4a8", "w4a4") or a `Recipe`.
+        calibration: batches of what the model takes; or strings or chat conversations, with `tokenizer`;
+            or "self", for a language model to write its own.
         example_inputs: one small batch to trace, where none can be inferred.
         skip: module names or globs to leave in float.
         target: where the model will run.
@@ -48,7 +50,7 @@ def quantize(
         raise TypeError("A TorchScript module cannot be quantized. Start from the Python model")
     adapter = adapter_for(model)
     recipe = resolve(recipe, target, has_data=calibration is not None, knows_paths=adapter.knows_paths(model))
-    data = [] if calibration is None else calls_from(calibration, "calibration", model, adapter, tokenizer)
+    data = functools.partial(_calibration_data, calibration, adapter, tokenizer)
     example = _example(example_inputs, model, adapter)
     patterns = [skip] if isinstance(skip, str) else list(skip)
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -89,6 +91,12 @@ def export_onnx(model: nn.Module, path: str | os.PathLike[str], example_inputs: 
     model = _uncompiled(model)
     adapter = adapter_for(model)
     export(model, path, _example(example_inputs, model, adapter), adapter)
+
+
+def _calibration_data(calibration: Any, adapter: Adapter, tokenizer: Any, model: nn.Module) -> list[Call]:
+    if isinstance(calibration, str) and calibration == "self":
+        return adapter.own_samples(model, tokenizer)
+    return [] if calibration is None else calls_from(calibration, "calibration", model, adapter, tokenizer)
 
 
 def _example(example_inputs: Any, model: nn.Module, adapter: Adapter) -> Call | None:

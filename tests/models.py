@@ -73,6 +73,11 @@ def relative_error(actual, expected):
     return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
+def coarseness(preset):
+    """How many times an 8-bit preset's tolerance this one gets. Rounding errors are 16 times as large at 4 bits."""
+    return {"w4a16": 6, "w4a8": 6, "w4a4": 9}.get(preset, 1)
+
+
 def mlp(*widths):
     layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return randomized(nn.Sequential(*layers[:-1]))

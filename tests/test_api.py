@@ -10,7 +10,18 @@ from torch.utils.data import DataLoader
 
 import qpass
 from qpass import progress
-from tests.models import FAMILIES, OwnTransformer, logits, mlp, randomized, relative_error, text_batches, tiny, tokens
+from tests.models import (
+    FAMILIES,
+    OwnTransformer,
+    coarseness,
+    logits,
+    mlp,
+    randomized,
+    relative_error,
+    text_batches,
+    tiny,
+    tokens,
+)
 
 
 def snapshot(model):
@@ -30,15 +41,19 @@ def quantized_layers(q):
 def test_every_family_with_every_preset(family, preset):
     model = randomized(OwnTransformer()) if family == "own" else tiny(family)
     before = snapshot(model)
-    data = text_batches() if preset == "w8a8-static" else None
+    data = text_batches() if preset in ("w8a8-static", "w4a8", "w4a4") else None
     q = qpass.quantize(model, preset, calibration=data, example_inputs=tokens() if family == "own" else None)
     assert type(q) is type(model)
-    assert 0 < relative_error(logits(q), logits(model)) < (0.08 if family in ("gemma3", "olmo2") else 0.03)
+    tolerance = coarseness(preset) * (0.08 if family in ("gemma3", "olmo2") else 0.03)
+    assert 0 < relative_error(logits(q), logits(model)) < tolerance
     for layer in qpass.summary(q).layers.values():
         if layer.format == "float":
             assert "embedding table" in layer.remarks[0] or "router" in layer.remarks[0]
         else:
-            assert layer.format == preset and layer.kernel.startswith("cpu") and "rotated" in layer.rewrites[0]
+            is_head = any(word in layer.name for word in ("lm_head", "embed", "shared", "wte", "decoder", "guess"))
+            assert layer.format == preset or (is_head and layer.format.startswith("w8"))
+            assert layer.kernel.startswith("cpu") and "rotated" in layer.rewrites[0]
+    assert not any("curvature" in note for note in qpass.summary(q).notes)
     assert_unchanged(model, before)
 
 
@@ -173,7 +188,7 @@ def test_a_batch_with_its_labels_is_named():
         qpass.quantize(mlp(4, 4), calibration=[(torch.randn(2, 4), torch.zeros(2))])
 
 
-@pytest.mark.parametrize("field", [{"weight_bits": 5}, {"smoothing": 2}, {"rotation": "yes"}, {"observer": "mse"}])
+@pytest.mark.parametrize("field", [{"weight_bits": 9}, {"smoothing": 2}, {"rotation": "yes"}, {"observer": "mse"}])
 def test_a_recipe_checks_its_fields(field):
     with pytest.raises(ValueError, match=f"Recipe.{next(iter(field))}"):
         qpass.Recipe(**field)

@@ -50,7 +50,7 @@ def attach_record(program: Program, model: nn.Module, float_bytes: int) -> None:
         for name in names:
             if site := sites.get(parameter):
                 rewrites, remarks = tuple(program.rewrites[parameter]), tuple(program.remarks[parameter])
-                layers.append((Layer(layer_name(name), program.recipe.format, site.name, rewrites, remarks), name))
+                layers.append((Layer(layer_name(name), site.recipe.format, site.name, rewrites, remarks), name))
             elif parameter in program.left_float:
                 layers.append((Layer(layer_name(name), "float", remarks=(program.left_float[parameter],)), name))
     setattr(model, _ATTRIBUTE, _Record(program.recipe, tuple(layers), tuple(program.notes), float_bytes))

@@ -53,9 +53,26 @@ class Adapter:
         """A small valid input, if one can be inferred."""
         return None
 
-    def stand_in_data(self, model: nn.Module) -> list[Call]:
-        """Made-up input that shows which channels run large, for when the user has none."""
+    def stand_in_data(self, model: nn.Module, tokens: int) -> list[Call]:
+        """Made-up input that shows which channels run large: about so many tokens, if the model reads text."""
         return []
+
+    def count_tokens(self, model: nn.Module, data: list[Call]) -> int | None:
+        """None unless the model reads text."""
+        return None
+
+    def own_samples(self, model: nn.Module, tokenizer: Any) -> list[Call]:
+        """Text that the model writes itself."""
+        raise ValueError(
+            f'calibration="self" needs a decoder-only language model of transformers, not a {type(model).__name__}'
+        )
+
+    def heads(self, model: nn.Module) -> list[nn.Parameter]:
+        """The weights of the output layers: here, of the last linear layer if it scores an embedding table's rows."""
+        tables = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+        last = [module for module in model.modules() if isinstance(module, nn.Linear)][-1:]
+        tied = [module.weight for module in model.modules() if isinstance(module, nn.Embedding)]
+        return [*tied, *(module.weight for module in last if module.out_features in tables)]  # type: ignore[list-item]
 
     def prepare(self, model: nn.Module, call: Call) -> Call:
         """A user's batch, as it should be run."""

@@ -24,6 +24,10 @@ class Product:
     input_axis: int = -1
     experts: int | fx.Node | None = None  # Which of a stack it uses: one, some indices, or where each one's rows end.
 
+    def rows_of(self, value: Tensor) -> Tensor:
+        """Its input or its output as a matrix, with a row for each token."""
+        return value.movedim(self.input_axis, -1).unsqueeze(0).flatten(0, -2)
+
     def experts_used(self, value: int | Tensor | None) -> list[int]:
         """From the value that `experts` took in a run."""
         if not isinstance(value, Tensor):
@@ -121,6 +125,21 @@ def _selector(product: fx.Node, view: fx.Node) -> int | fx.Node | None:
     while name_of(view) not in ("select", "index", "get_attr"):
         view = operand(view, 0)
     return operand(view, 1)[0] if name_of(view) == "index" else operand(view, 2)
+
+
+def stream_joined(product: Product) -> fx.Node | None:
+    """The earlier activation that the product's result is added to, if that is all that happens to it."""
+    node = product.node
+    while product.is_whole and len(node.users) == 1:
+        user = next(iter(node.users))
+        if name_of(user) == "add" and len(user.all_input_nodes) == 2 and not user.kwargs:
+            other = next(source for source in user.all_input_nodes if source is not node)
+            is_earlier = other.meta["position"] < product.node.meta["position"]
+            return other if is_earlier and other.meta.get("shape") == node.meta["shape"] else None
+        if not keeps_rows(user):
+            break
+        node = user
+    return None
 
 
 def routes(node: fx.Node) -> bool:

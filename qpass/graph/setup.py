@@ -2,18 +2,20 @@
 
 import copy
 import fnmatch
+import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import nn
 
 from qpass.graph.adapter import Adapter, Call
 from qpass.graph.program import Program
-from qpass.recipe import Recipe
+from qpass.recipe import Recipe, settle
 
 _STALE = object()
+_TOKENS_FOR_SMOOTHING, _TOKENS_FOR_GPTQ = 1024, 4096
 
 
 def start_program(
@@ -21,34 +23,72 @@ def start_program(
     adapter: Adapter,
     recipe: Recipe,
     example: Call | None,
-    data: list[Call],
+    data: Callable[[nn.Module], list[Call]],
     skip: Iterable[str],
     device: torch.device | None,
 ) -> Program:
+    """`data` gives the calibration batches, which it may draw from the private copy."""
     originals, model = set(model.parameters()), private_copy(model)
     names: dict[nn.Parameter, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
-    skipped_names = {name for pattern in skip for name in _covered(pattern, model)}
+    skipped_names = {name for pattern in skip for name in _covered(pattern, model, "skip=")}
     skipped = {p: "skipped" for p, aliases in names.items() if not skipped_names.isdisjoint(aliases)}
     for module in model.modules():
         if isinstance(module, torch.jit.ScriptModule):
             skipped |= dict.fromkeys(module.parameters(), "inside a TorchScript module")
-    program = Program(model, adapter, recipe, device, example, data, bool(data), skipped, dict(names), originals)
+    overrides = [(set(_covered(name, model, "Recipe.overrides")), dict(change)) for name, change in recipe.overrides]
+    batches = data(model)
+    program = Program(model, adapter, recipe, device, example, batches, bool(batches), skipped, dict(names), originals)
 
-    inferred = _working_example(program) if example is None or not data else None
-    if example := example or inferred or next(iter(data), None):
+    inferred = _working_example(program) if example is None or not batches else None
+    if example := example or inferred or next(iter(batches), None):
         program.example = adapter.for_analysis(model, example)
-    if not data and recipe.smoothing is not None:
-        program.data = adapter.stand_in_data(model) if inferred else []
-        source = "smoothing comes from random input" if program.data else "nothing is smoothed"
-        program.notes.append(f"No calibration data: {source}, and weights are rounded to nearest.")
+    program.heads = set(adapter.heads(model))
+
+    @functools.cache
+    def settled(chosen: tuple[int, ...], is_head: bool) -> Recipe:
+        own = recipe.for_layer([overrides[index][1] for index in chosen], is_head)
+        return settle(own, bool(batches), inferred is not None)
+
+    for parameter, aliases in names.items():
+        chosen = tuple(index for index, (covered, _) in enumerate(overrides) if not covered.isdisjoint(aliases))
+        program.recipes[parameter] = settled(chosen, parameter in program.heads)
+    if batches:
+        _top_up(program)
+    else:
+        _stand_in(program, inferred is not None)
     if program.example is None:
         program.notes.append(
             "No example input, so no graph: only torch's own linear and attention layers were found, each as a site of "
             "its own, and nothing is folded. Pass example_inputs= or calibration= for the rest."
         )
     return program
+
+
+def _top_up(program: Program) -> None:
+    """Coarse weights fit their data so closely that other kinds of text suffer. Random tokens keep them general."""
+    recipes = set(program.recipes.values())
+    is_coarse = any(recipe.has_coarse_weights for recipe in recipes)
+    if is_coarse and program.recipe.rounding == "auto" and all(recipe.activations != "static" for recipe in recipes):
+        given = program.adapter.count_tokens(program.model, program.data)
+        if given is not None and _working_example(program):
+            added = program.adapter.stand_in_data(program.model, max(_TOKENS_FOR_SMOOTHING, _TOKENS_FOR_GPTQ - given))
+            program.data = [*program.data, *added]
+
+
+def _stand_in(program: Program, is_possible: bool) -> None:
+    recipes = set(program.recipes.values())
+    has_gptq = any(recipe.rounding == "gptq" for recipe in recipes)
+    if has_gptq or any(recipe.smoothing is not None for recipe in recipes):
+        program.data = (
+            program.adapter.stand_in_data(program.model, _TOKENS_FOR_GPTQ if has_gptq else _TOKENS_FOR_SMOOTHING)
+            if is_possible
+            else []
+        )
+        source = "smoothing comes from random input" if program.data else "nothing is smoothed"
+        effect = "random input stands in for it" if has_gptq else f"{source}, and weights are rounded to nearest"
+        program.notes.append(f"No calibration data: {effect}.")
 
 
 def private_copy(model: nn.Module, shares_weights: bool = False) -> nn.Module:
@@ -77,13 +117,13 @@ def _is_compiled_method(value: object) -> bool:
     return inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable")
 
 
-def _covered(pattern: str, model: nn.Module) -> list[str]:
+def _covered(pattern: str, model: nn.Module, argument: str) -> list[str]:
     """The parameters under what `pattern` names: by its whole path, or else by the end of its path."""
     parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     paths = [*(name for name, _ in model.named_modules(remove_duplicate=False) if name), *parameters]
     matches = fnmatch.filter(paths, pattern) or fnmatch.filter(paths, f"*.{pattern}")
     if not matches:
-        raise ValueError(f"skip= has {pattern!r}, which matches no module of this model")
+        raise ValueError(f"{argument} has {pattern!r}, which matches no module of this model")
     prefixes = tuple(f"{match}." for match in matches)
     return [name for name in parameters if f"{name}.".startswith(prefixes)]
 

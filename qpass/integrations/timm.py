@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from qpass.graph.adapter import Adapter, Call
 
@@ -11,3 +12,6 @@ class TimmAdapter(Adapter):
     def example(self, model: Any) -> Call:
         image = torch.randn(1, *model.pretrained_cfg["input_size"], generator=torch.Generator().manual_seed(0))
         return Call((image.to(next(model.parameters()).dtype),), {})
+
+    def heads(self, model: Any) -> list[nn.Parameter]:
+        return list(model.get_classifier().parameters())

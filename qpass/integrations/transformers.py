@@ -5,12 +5,13 @@ import inspect
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qpass.graph.adapter import Adapter, Call, Path, device_of
+from qpass.integrations.sampling import ROWS, sample_text
 
 _EXAMPLE_SHAPE = (2, 7)
-_STAND_IN_SHAPE = (8, 128)
+_STAND_IN_LENGTH = 128
 _IGNORED_LABEL = -100
 
 
@@ -41,12 +42,29 @@ class TransformersAdapter(Adapter):
     def knows_paths(self, model: Any) -> bool:
         return all(self._is_trusted(type(module)) for module in model.modules())
 
-    def stand_in_data(self, model: Any) -> list[Call]:
+    def stand_in_data(self, model: Any, tokens: int) -> list[Call]:
         if model.main_input_name != "input_ids":
             return list(filter(None, [self.example(model)]))
-        rows, length = _STAND_IN_SHAPE
-        tokens = _random_tokens(model, (rows, min(length, self.context_length(model) or length)))
-        return [self.prepare(model, Call((row[None],), {})) for row in tokens]
+        length = min(_STAND_IN_LENGTH, self.context_length(model) or _STAND_IN_LENGTH)
+        rows = _random_tokens(model, (tokens // _STAND_IN_LENGTH, length))
+        return [self.prepare(model, Call((row[None],), {})) for row in rows]
+
+    def count_tokens(self, model: Any, data: list[Call]) -> int | None:
+        if model.main_input_name != "input_ids":
+            return None
+        return sum(call.kwargs["input_ids"].numel() for call in data if call.kwargs.get("input_ids") is not None)
+
+    def own_samples(self, model: Any, tokenizer: Any) -> list[Call]:
+        if not model.can_generate() or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+            return super().own_samples(model, tokenizer)
+        rows = sample_text(model, tokenizer, _random_tokens(model, (ROWS, 1)), self.context_length(model))
+        return [self.prepare(model, Call((row[None],), {})) for row in rows]
+
+    def heads(self, model: Any) -> list[nn.Parameter]:
+        body = {*model.base_model.modules()} if model.base_model is not model else {*model.modules()}
+        outside = [module for module in model.modules() if isinstance(module, nn.Linear) and module not in body]
+        layers: list[Any] = [model.get_output_embeddings(), *outside[-1:]]
+        return [*super().heads(model), *(layer.weight for layer in layers if hasattr(layer, "weight"))]
 
     def prepare(self, model: Any, call: Call) -> Call:
         inputs = dict(zip(inspect.signature(type(model).forward).parameters, (model, *call.args), strict=False))

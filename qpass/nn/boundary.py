@@ -7,15 +7,23 @@ from torch.utils.hooks import RemovableHandle
 
 from qpass.numerics import hadamard
 
+BUFFER = "input_rotation"
 
-def rotate_input(module: nn.Module, rotation: Tensor) -> RemovableHandle:
-    """Make the module rotate its first argument. A hook, so that the module keeps its class and its state dict."""
-    return module.register_forward_pre_hook(_InputRotation(rotation))
+
+def rotate_input(module: nn.Module, rotation: Tensor, is_saved: bool = True) -> RemovableHandle:
+    """Make the module rotate its first argument. A hook, so that the module keeps its class.
+
+    A rotation that `is_saved` is the module's buffer. Any other is a constant of the hook's.
+    """
+    if is_saved:
+        module.register_buffer(BUFFER, rotation.contiguous())
+    return module.register_forward_pre_hook(_InputRotation(None if is_saved else rotation))
 
 
 class _InputRotation:
-    def __init__(self, rotation: Tensor) -> None:
+    def __init__(self, rotation: Tensor | None) -> None:
         self._rotation = rotation
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return hadamard.multiply_blocks(args[0], self._rotation), *args[1:]
+        rotation = getattr(module, BUFFER) if self._rotation is None else self._rotation
+        return hadamard.multiply_blocks(args[0], rotation), *args[1:]

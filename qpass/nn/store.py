@@ -29,6 +29,15 @@ class PackedStore(nn.Module):
         # model's dtype and device, and a model may have no other left.
         self.dtype_probe = nn.Parameter(torch.ones(1, dtype=dtype, device=plain.codes.device), requires_grad=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "form" not in state:  # Pickled by release 0.1.0.
+            site = Operands(**state["_buffers"], block=state.pop("block"), input_bits=8 * state.pop("rounds_input"))
+            state |= {
+                "form": site[TENSOR_FIELDS:],
+                "_buffers": dict(zip(site._fields, site[:TENSOR_FIELDS], strict=False)),
+            }
+        super().__setstate__(state)
+
     def operands(self) -> Operands:
         # Straight from the dict, as attribute access on a module is slow, and this runs on every call.
         return Operands(*self._buffers.values(), *self.form)  # type: ignore[arg-type, call-arg]

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from qpass.numerics import int8
+from qpass.numerics.activations import ActivationGrid
 from qpass.numerics.transform import Transform
+from qpass.numerics.weights import WeightGrid
 
 _WEIGHT_ROWS = 256
 
@@ -17,9 +18,10 @@ class OutputError:
     def peak(self, transform: Transform) -> Tensor:
         return transform.of_input(self._rows).abs().max()
 
-    def __call__(self, transform: Transform, rounds_input: bool, input_scale: Tensor | None = None) -> float:
-        """The squared error with weights rounded to nearest, and inputs too if asked: by row, or on `input_scale`."""
+    def __call__(self, transform: Transform, weights: WeightGrid | None, inputs: ActivationGrid | None) -> float:
+        """The squared error, with each side that has a grid rounded to nearest."""
         rows, weight = transform.of_input(self._rows), transform.of_weight(self._weight)
-        rounded_rows = int8.snap(rows, input_scale) if rounds_input else rows
-        error = torch.addmm(rows @ weight.T, rounded_rows, int8.snap(weight).T, alpha=-1)
+        rounded_rows = rows if inputs is None else inputs.snap(rows)
+        rounded_weight = weight if weights is None else weights.snap(weight)
+        error = torch.addmm(rows @ weight.T, rounded_rows, rounded_weight.T, alpha=-1)
         return (error.double().square().sum(-1) @ self._importance.double()).item()

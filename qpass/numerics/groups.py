@@ -22,6 +22,11 @@ def first_half_step(bits: int) -> int:
     return 2**bits - 9
 
 
+def narrow_zero_points(bits: int) -> tuple[float, float]:
+    """The least and the greatest that a narrow word holds."""
+    return first_half_step(bits) / 2, (first_half_step(bits) + 15) / 2
+
+
 def decode(words: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     """Each group's step and origin, in int32."""
     whole = words.int()

@@ -43,6 +43,18 @@ def regular_rotation(block: int) -> Tensor:
     return rotation
 
 
+def full_rotation(width: int) -> Tensor:
+    """A rotation that mixes every channel with every other, and keeps the all-ones vector.
+
+    Where the regular Hadamard matrix is narrower than `width`, a circulant with random phases mixes its blocks.
+    """
+    within = regular_rotation(width & -width)
+    blocks = width // len(within)
+    spectrum = torch.fft.fft(torch.randn(blocks, generator=torch.Generator().manual_seed(width), device="cpu"))
+    column = torch.fft.ifft(spectrum.sgn() * spectrum[0].real.sign()).real
+    return torch.kron(torch.from_numpy(scipy.linalg.circulant(column.numpy())), within)
+
+
 def random_signs(width: int) -> Tensor:
     """Fixed, patternless signs. Without them, an all-positive block would pile up in its first output."""
     generator = torch.Generator().manual_seed(width)

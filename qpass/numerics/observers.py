@@ -1,11 +1,9 @@
-"""Four ways to choose the range of a static scale, all from one histogram of magnitudes."""
+"""Four ways to choose the range of a static scale, from one histogram and the largest code."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-
-from qpass.numerics import int8
 
 _PERCENTILE = 99.99
 _ENTROPY_BINS = 2048
@@ -33,30 +31,30 @@ class Histogram:
         return lower, upper.clamp(max=self.peak), self._counts[bins].double()
 
 
-def minmax(histogram: Histogram) -> float:
+def minmax(histogram: Histogram, largest: int = 127) -> float:
     """The largest magnitude seen."""
     return histogram.peak
 
 
-def percentile(histogram: Histogram) -> float:
+def percentile(histogram: Histogram, largest: int = 127) -> float:
     """The magnitude that 99.99% of values stay under."""
     _, upper, counts = histogram.filled_bins()
     return upper[torch.searchsorted(counts.cumsum(0), counts.sum() * _PERCENTILE / 100)].item()
 
 
-def mse(histogram: Histogram) -> float:
+def mse(histogram: Histogram, largest: int = 127) -> float:
     """The range with the least squared error, from rounding inside it and clipping outside."""
     lower, upper, counts = histogram.filled_bins()
     values, limits = (lower + upper) / 2, histogram.peak * torch.logspace(0, -8, 257, 2, dtype=torch.float64)[:, None]
-    rounding = ((limits / int8.LARGEST) ** 2 / 12).minimum(values**2)
+    rounding = ((limits / largest) ** 2 / 12).minimum(values**2)
     errors = torch.where(values > limits, (values - limits) ** 2, rounding) @ counts
     return limits[errors.argmin()].item()
 
 
-def entropy(histogram: Histogram) -> float:
+def entropy(histogram: Histogram, largest: int = 127) -> float:
     """The range whose rounded distribution is closest to the clipped one, by KL divergence."""
     density = _on_even_bins(histogram)
-    levels = int8.LARGEST + 1
+    levels = largest + 1
 
     def divergence(kept: int) -> float:
         clipped = density[:kept].clone()
@@ -78,4 +76,4 @@ def _on_even_bins(histogram: Histogram) -> Tensor:
     return below.diff(append=counts.sum()[None]).clamp(min=0)
 
 
-OBSERVERS: dict[str, Callable[[Histogram], float]] = {f.__name__: f for f in (minmax, percentile, mse, entropy)}
+OBSERVERS: dict[str, Callable[[Histogram, int], float]] = {f.__name__: f for f in (minmax, percentile, mse, entropy)}

@@ -41,7 +41,7 @@ class ChannelStatistics:
         self.sample = RowSample()
         self.low = torch.full((width,), torch.inf, dtype=torch.float32, device=device)
         self.high = -self.low
-        self._sums = torch.zeros(3, width, dtype=torch.float64, device=device)
+        self._sums = torch.zeros(4, width, dtype=torch.float64, device=device)
 
     def update(self, rows: Tensor) -> None:
         self.rows += len(rows)
@@ -53,6 +53,7 @@ class ChannelStatistics:
         self._sums[0] += weight.double().square().sum()
         self._sums[1] += weight @ unit
         self._sums[2] += unit.square().sum(0)
+        self._sums[3] += rows.abs().sum(0)
 
     def _moment(self, order: int) -> Tensor:
         return self._sums[order] / self._sums[0].clamp(min=1e-300)
@@ -61,6 +62,10 @@ class ChannelStatistics:
     def mean(self) -> Tensor:
         return self._moment(1).float()
 
+    @property
+    def mean_magnitude(self) -> Tensor:
+        return (self._sums[3] / self.rows).float()
+
     def spread(self, centre: Tensor) -> Tensor:
         """The root mean square distance from `centre`."""
         return (self._moment(2) - 2 * centre * self._moment(1) + centre.double() ** 2).clamp(min=0).sqrt().float()
@@ -68,19 +73,6 @@ class ChannelStatistics:
     def peak(self, centre: Tensor) -> Tensor:
         """The largest distance from `centre`."""
         return (self.high - centre).maximum(centre - self.low)
-
-
-class Hessian:
-    """The inputs' second moments, which weigh a weight's rounding error. Every row counts alike here too."""
-
-    def __init__(self, width: int, device: torch.device) -> None:
-        self.rows = 0
-        self.matrix = torch.zeros(width, width, dtype=torch.float32, device=device)
-
-    def update(self, rows: Tensor) -> None:
-        self.rows += len(rows)
-        unit = torch.nn.functional.normalize(rows, dim=-1, eps=1e-30)
-        self.matrix.addmm_(unit.T, unit)
 
 
 def typical_length(rows: Tensor, counts: Tensor) -> Tensor:

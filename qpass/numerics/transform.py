@@ -21,7 +21,11 @@ class Transform(NamedTuple):
         return cls(None, torch.ones(width, device=device).float(), 1)
 
     def of_input(self, rows: Tensor) -> Tensor:
-        return self._mix((rows.float() if self.shift is None else rows.float() - self.shift) * self.multiplier)
+        return self._mix(self._scaled(rows))
+
+    def lengths(self, rows: Tensor) -> Tensor:
+        """Those of the transformed rows."""
+        return self._scaled(rows).norm(dim=-1) * self.block**0.5
 
     def of_weight(self, weight: Tensor) -> Tensor:
         """The weight that gives `(x - shift) @ weight.T` from the transformed input."""
@@ -30,6 +34,9 @@ class Transform(NamedTuple):
     def original_weight(self, transformed: Tensor) -> Tensor:
         """The inverse of `of_weight`."""
         return hadamard.transform(transformed, self.block)[..., : len(self.multiplier)] * self.multiplier
+
+    def _scaled(self, rows: Tensor) -> Tensor:
+        return (rows.float() if self.shift is None else rows.float() - self.shift) * self.multiplier
 
     def _mix(self, values: Tensor) -> Tensor:
         width = values.shape[-1]

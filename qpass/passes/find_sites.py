@@ -6,6 +6,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from torch import nn
 
 from qpass.graph.capture import Trace
+from qpass.graph.grids import input_grid, weight_grid
 from qpass.graph.nodes import origin
 from qpass.graph.products import Product, WeightUses, routes, weight_uses
 from qpass.graph.program import Program, Site, Weight
@@ -13,7 +14,8 @@ from qpass.numerics import int8
 from qpass.numerics.transform import Transform
 
 
-def find_sites(program: Program) -> None:
+def find_sites(program: Program, by_recipe: bool = True) -> None:
+    """A store has one format, so with `by_recipe`, layers whose recipes differ are sites of their own."""
     traces = dict.fromkeys(filter(None, [program.trace, *(trace for trace, _ in program.traced_data)]))
     uses = {trace: weight_uses(trace) for trace in traces}
     weights = _choose_weights(program, list(uses.values()))
@@ -22,7 +24,8 @@ def find_sites(program: Program) -> None:
     for found in uses.values():
         for parameter in filter(weights.__contains__, found):
             for product in found[parameter].products:
-                readers[origin(product.input), product.input_axis, parameter.dtype].append(parameter)
+                recipe = program.recipes[parameter] if by_recipe else None
+                readers[origin(product.input), product.input_axis, parameter.dtype, recipe].append(parameter)
     groups = DisjointSet(map(id, weights))
     for first, *others in readers.values():
         for other in others:
@@ -41,7 +44,9 @@ def _site(weights: list[Weight], uses: dict[Trace, dict[nn.Parameter, WeightUses
             products[trace] = reached
     first = weights[0]
     width, device = first.parameter.shape[first.input_axis], program.device or first.parameter.device
-    return Site(weights, products, Transform.identity(width, device))
+    recipe = program.recipes[first.parameter]
+    grids = weight_grid(recipe), input_grid(recipe, device)
+    return Site(weights, products, recipe, Transform.identity(width, device), *grids)
 
 
 def _choose_weights(program: Program, traced: list[dict[nn.Parameter, WeightUses]]) -> dict[nn.Parameter, Weight]:

@@ -8,13 +8,14 @@ from qpass.passes import folding
 
 
 def fold_scales(program: Program) -> None:
-    if not program.recipe.fold_scales:
+    sites = [site for site in program.sites if site.smoothing is not None]
+    if sites and not program.recipe.fold_scales:
         program.notes.append("Smoothing scales are applied inside the kernels; Recipe(fold_scales=True) folds them.")
         return
-    sites = [site for site in program.sites if site.smoothing is not None]
     for site, (fold, scales) in folding.fold_each(program, sites, _fold, "scales stay in the kernel").items():
         shift, multiplier, _ = site.transform
-        site.transform = site.transform._replace(shift=shift / scales, multiplier=multiplier * scales)
+        shift = None if shift is None else shift / scales
+        site.transform = site.transform._replace(shift=shift, multiplier=multiplier * scales)
         program.record(site.parameters, f"folded into {layer_name(program.names[fold.absorbers[0].parameter][0])}")
 
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from qpass.graph.program import Program, Site
 from qpass.nn import PackedStore, QuantizedWeight
-from qpass.nn.boundary import rotate_input
+from qpass.nn.boundary import BUFFER, rotate_input
 from qpass.nn.linear import take_shortcut
 
 
@@ -23,8 +23,9 @@ def lower(program: Program, model: nn.Module) -> None:
                 target.data = value.clone() if target.is_inference() else value
     for site, store in stores.items():
         _bind(site, store, model)
-    for name, rotation in program.boundaries:
-        rotate_input(model.get_submodule(name), rotation)
+    for name in program.boundaries:
+        rotation = program.model.get_submodule(name).get_buffer(BUFFER)
+        rotate_input(model.get_submodule(name), rotation, is_saved=program.recipe.rotation != "folded")
     for module in model.modules():
         if module is not model:  # The model itself keeps its class.
             take_shortcut(module)

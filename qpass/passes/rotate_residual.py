@@ -4,14 +4,16 @@ Embeddings, the last norm and the head keep their basis; the hidden states betwe
 """
 
 import contextlib
+import functools
 
 from torch import Tensor
 
+from qpass.graph.adapter import device_of
 from qpass.graph.channels import ChannelAnalysis
 from qpass.graph.nodes import Declined
-from qpass.graph.program import Program
+from qpass.graph.program import Program, Turn
 from qpass.graph.residual import Stream, norm_calls, stream_into
-from qpass.nn.boundary import rotate_input
+from qpass.nn.boundary import BUFFER, rotate_input
 from qpass.numerics import hadamard
 from qpass.passes import folding
 
@@ -37,19 +39,29 @@ def rotate_residual(program: Program) -> None:
 
 
 def _rotate(program: Program, stream: Stream) -> None:
-    rotation = hadamard.regular_rotation(hadamard.block_for(stream.width))
+    if program.recipe.rotation == "folded":
+        rotation = hadamard.regular_rotation(hadamard.block_for(stream.width))
+    else:
+        rotation = hadamard.full_rotation(stream.width)
     if len(rotation) < _SMALLEST_BLOCK:
         raise Declined(f"no Hadamard block fits a width of {stream.width}")
     with contextlib.ExitStack() as hooks:
         with folding.keeping_function(program):
             _fold(stream, rotation)
-            for end in (stream.entry, stream.exit):
-                hooks.enter_context(rotate_input(end.module, rotation))
+            for end, matrix in ((stream.entry, rotation), (stream.exit, rotation.T)):
+                hooks.enter_context(rotate_input(end.module, matrix.to(device_of(program.model), copy=True)))
         hooks.pop_all()
-    program.boundaries += [(end.name, rotation) for end in (stream.entry, stream.exit)]
-    for site, _ in stream.readers:
-        program.rotated.update(site.parameters)
-        program.record(site.parameters, "rotation folded (residual stream)")
+    program.boundaries += [stream.entry.name, stream.exit.name]
+    readers = {parameter for site, _ in stream.readers for parameter in site.parameters}
+    program.turns.append(Turn(readers, len(rotation), True, functools.partial(_turn, stream)))
+    program.record(readers, "rotation folded (residual stream)")
+
+
+def _turn(stream: Stream, rotation: Tensor) -> None:
+    _fold(stream, rotation)
+    entering, leaving = (end.module.get_buffer(BUFFER) for end in (stream.entry, stream.exit))
+    entering.copy_(entering @ rotation.to(entering))
+    leaving.copy_(entering.T)
 
 
 def _fold(stream: Stream, rotation: Tensor) -> None:

@@ -1,10 +1,11 @@
 """Rotate each attention head between the value projection and the output projection. Keeps the float function."""
 
 import torch
+from torch import Tensor
 
 from qpass.graph.channels import Fold
 from qpass.graph.nodes import Declined
-from qpass.graph.program import Program, Site
+from qpass.graph.program import Program, Site, Turn
 from qpass.numerics import hadamard
 from qpass.passes import folding
 
@@ -12,20 +13,25 @@ _SMALLEST_BLOCK = 8
 
 
 def rotate_values(program: Program) -> None:
-    sites = [site for site in program.sites if not program.rotated.issuperset(site.parameters)]
-    for site in folding.fold_each(program, sites, _rotate, "rotation stays in the kernel"):
-        program.rotated.update(site.parameters)
-        program.record(site.parameters, "rotation folded (attention heads)")
+    sites = [site for site in program.sites if not program.is_rotated(site)]
+    for turn in folding.fold_each(program, sites, _rotate, "rotation stays in the kernel").values():
+        program.turns.append(turn)
+        program.record(turn.readers, "rotation folded (attention heads)")
 
 
-def _rotate(site: Site, fold: Fold) -> None:
+def _rotate(site: Site, fold: Fold) -> Turn:
     if fold.head_width is None or fold.is_gain:
         raise Declined("its input is not a projection's, mixed by attention")
     block = hadamard.block_for(fold.head_width)
     if block < _SMALLEST_BLOCK or site.width % block:
         raise Declined(f"no Hadamard block fits heads of {fold.head_width}")
     rotation = hadamard.random_signs(block)[:, None] * hadamard.matrix(block, torch.device("cpu")) / block**0.5
-    sources = fold.labels.view(-1, block).unique(dim=0).flatten()
+    folding.apply_checked(_edits(site, fold, rotation), fold.nodes)
+    return Turn(set(site.parameters), block, False, lambda further: folding.apply(_edits(site, fold, further)))
+
+
+def _edits(site: Site, fold: Fold, rotation: Tensor) -> folding.Edits:
+    sources = fold.labels.view(-1, len(rotation)).unique(dim=0).flatten()
     edits = {}
     for absorber in fold.absorbers:
         value = absorber.parameter.detach().float().movedim(absorber.axis, -1).clone()
@@ -35,4 +41,4 @@ def _rotate(site: Site, fold: Fold) -> None:
         edits[weight.parameter] = hadamard.multiply_blocks(
             weight.parameter.detach().float(), rotation, weight.input_axis
         )
-    folding.apply_checked(edits, fold.nodes)
+    return edits

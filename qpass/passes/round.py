@@ -1,4 +1,4 @@
-"""Round each site: one static scale for all of its layers if the recipe has those, then the weights' codes."""
+"""Round each site: the range of its input if the recipe fixes or clips one, then the weights' codes."""
 
 import torch
 from torch import Tensor
@@ -6,38 +6,57 @@ from torch import Tensor
 from qpass import progress
 from qpass.graph.program import Program, Site
 from qpass.kernels.operands import Operands
-from qpass.numerics import gptq, int8, packing
-from qpass.numerics.error import OutputError
-from qpass.numerics.observers import OBSERVERS, Histogram
-from qpass.numerics.statistics import Hessian, RowSample
-from qpass.passes.observe import observed
-from qpass.recipe import Recipe
+from qpass.numerics import packing
+from qpass.numerics.correction import Drift
+from qpass.numerics.curvature import SecondMoments, inverse_factor
+from qpass.numerics.rounding import Channels, Outputs, Rounded, round_weight
+from qpass.passes.input_range import RangeObserver, set_static_scale
+from qpass.passes.observe import Reading, observed
+
+# The rows, for each channel or output, at which measured correlations count as much as their absence.
+_CAUTION = 7
+_FEWEST_ROWS = 16
 
 
 class _RoundingObserver:
-    """Sees the input as the kernel will round it."""
+    """Sees the input as the kernel will multiply it."""
 
-    def __init__(self, site: Site, recipe: Recipe) -> None:
-        self._transform = site.transform
-        device = site.transform.multiplier.device
-        self.hessian = Hessian(packing.padded(site.width), device) if recipe.rounding == "gptq" else None
-        self.histogram = Histogram() if recipe.activations == "static" else None
-        self.sample = RowSample()
+    def __init__(self, site: Site) -> None:
+        self._site, recipe = site, site.recipe
+        adapts = recipe.rounding == "gptq" or recipe.correction is not None
+        self.range = RangeObserver() if recipe.activations == "static" else None
+        self.hessian: SecondMoments | None = None
+        self.drift: Drift | None = None
+        if adapts and recipe.weight_bits is not None and not site.is_looked_up:
+            self.hessian = SecondMoments(packing.padded(site.width), site.transform.multiplier.device)
 
-    def update(self, rows: Tensor) -> None:
-        rows = self._transform.of_input(rows)
-        if self.hessian:
-            self.hessian.update(rows)
-        if self.histogram:
-            self.histogram.update(rows)
-            self.sample.update(rows)
+    def update(self, reading: Reading) -> None:
+        site = self._site
+        rows = site.transform.of_input(reading.rows)
+        if self.range:
+            self.range.update(rows)
+        if self.hessian is None:
+            return
+        if site.input_grid and site.input_grid.bits < 8 and not self.range:
+            rows = site.input_grid.snap(rows)
+        # Halfway between counting every token alike and counting its true cost, which a few tokens would dominate.
+        length = rows.norm(dim=-1)
+        factor = ((1 if reading.sensitivity is None else reading.sensitivity) / length).sqrt()
+        factor = factor.where(length > 1e-15, 0)[:, None]
+        errors = None if reading.exact is None else site.transform.of_input(reading.exact).sub_(rows).mul_(factor)
+        self.hessian.update(rows.mul_(factor))
+        if site.recipe.correction is not None and errors is not None:
+            stream = None if reading.stream_error is None else reading.stream_error * factor
+            self.drift = self.drift or Drift(site.transform.of_weight(site.matrix()), stream is not None)
+            self.drift.update(rows, errors, stream)
 
 
 def round_sites(program: Program) -> None:
     """Leaves each site's operands, with plain codes, on the device of its weights."""
-    recipe = program.recipe
-    if recipe.rounding == "gptq" or recipe.activations == "static":
-        for site, observer in observed(program, "Rounding", lambda site: _RoundingObserver(site, recipe)):
+    recipes = [site.recipe for site in program.sites]
+    corrects = any(recipe.correction is not None for recipe in recipes)
+    if corrects or any(recipe.rounding == "gptq" or recipe.activations == "static" for recipe in recipes):
+        for site, observer in observed(program, "Rounding", program.sites, _RoundingObserver, in_turn=corrects):
             _remark_on_reach(site, observer is not None, program)
             _round(site, observer, program)
     else:
@@ -55,44 +74,75 @@ def _remark_on_reach(site: Site, is_reached: bool, program: Program) -> None:
 
 
 def _round(site: Site, observer: _RoundingObserver | None, program: Program) -> None:
-    transform, weight = site.transform, site.matrix()
-    shift = torch.zeros_like(transform.multiplier) if transform.shift is None else transform.shift
-    offset, weight = weight @ shift, transform.of_weight(weight)
-    input_scale = _static_scale(site, weight, observer, program) if program.recipe.activations == "static" else None
-    if program.recipe.weight_bits is None:
-        codes, scale = weight, torch.ones_like(offset)
-    else:
-        scale = int8.row_scales(weight)
-        codes = _codes(site, weight, scale, observer.hessian if observer else None, program).to(torch.int8)
-    home = site.weights[0].parameter.device
-    tensors = codes.to(home), scale.flatten().to(home), offset.to(home), shift.to(home), transform.multiplier.to(home)
-    input_scale = None if input_scale is None else input_scale.to(home)
-    site.rounded = Operands(
-        *tensors, input_scale, block=transform.block, input_bits=8 * (program.recipe.activations != "float")
+    transform, weight, grid = site.transform, site.matrix(), site.weight_grid
+    shift = offset = None
+    if site.recipe.centres_input:
+        shift = torch.zeros_like(transform.multiplier) if transform.shift is None else transform.shift
+        offset = weight @ shift
+    weight = transform.of_weight(weight)
+    if site.recipe.activations == "static":
+        set_static_scale(site, weight, observer.range if observer else None, program)
+    rounded = _codes(site, weight, observer, program) if grid else Rounded(weight, weight.new_ones(len(weight)), None)
+
+    operands = Operands(rounded.codes, rounded.scale, offset, shift, transform.multiplier, block=transform.block)
+    if inputs := site.input_grid:
+        operands = operands._replace(input_scale=inputs.scale, input_clip=inputs.clip)
+    operands = operands._replace(
+        input_bits=inputs.bits if inputs else 0, input_symmetric=not inputs or inputs.symmetric
     )
+    if grid and grid.word is not None:
+        operands = operands._replace(groups=rounded.groups, bits=grid.bits, group_size=grid.size_for(weight.shape[1]))
+    home = site.weights[0].parameter.device
+    site.rounded = Operands._make(part.to(home).contiguous() if isinstance(part, Tensor) else part for part in operands)
+    site.sensitivities = {}
 
 
-def _codes(site: Site, weight: Tensor, scale: Tensor, hessian: Hessian | None, program: Program) -> Tensor:
-    if hessian is not None:
-        if hessian.rows < site.width:
-            program.remark(site.parameters, f"no GPTQ: {hessian.rows} tokens are too few for {site.width} channels")
-        elif any(member.is_looked_up for member in site.weights):
-            program.remark(site.parameters, "no GPTQ: it would make the embedding's rows less exact")
-        else:
+def _codes(site: Site, weight: Tensor, observer: _RoundingObserver | None, program: Program) -> Rounded:
+    recipe, grid, width = site.recipe, site.weight_grid, weight.shape[1]
+    assert grid is not None
+    power = weight.new_ones(width) if site.channel_power is None or site.is_looked_up else site.channel_power
+    channels = Channels.independent(power, grid.size_for(width))
+    if (hessian := _hessian(site, observer, program)) is not None:
+        if observer and observer.drift:
+            fixed = None if isinstance(recipe.correction, str) else recipe.correction
+            weight, strength = observer.drift.corrected(hessian, fixed)
+            program.record(site.parameters, f"corrected {strength:.2f}")
+        if recipe.rounding == "gptq":
+            channels = Channels.coupled(hessian, grid.size_for(width), recipe.activation_order)
             program.record(site.parameters, "GPTQ")
-            return gptq.round_weight(weight, scale, hessian.matrix, hessian.rows)
-    return int8.round_to_grid(weight, scale)
+    parts = weight.split([len(site.rows_of(parameter)) for parameter in site.parameters])
+    return round_weight(parts, grid, channels, _outputs(site, program), recipe.clip_search)
 
 
-def _static_scale(site: Site, weight: Tensor, observer: _RoundingObserver | None, program: Program) -> Tensor | None:
-    """The scale, among the observers', that leaves the least error at the site's output."""
-    if observer is None or observer.histogram is None or not observer.histogram.peak:
-        program.remark(site.parameters, "scales each token, as the data gave no range for a static scale")
-        return None
-    names = OBSERVERS if program.recipe.observer == "auto" else [program.recipe.observer]
-    scales = {name: int8.scale_for(weight.new_tensor([OBSERVERS[name](observer.histogram)])) for name in names}
-    error = OutputError(*observer.sample.result(), weight)
-    as_is = site.transform.identity(weight.shape[1], weight.device)
-    best = min(scales, key=lambda name: error(as_is, True, scales[name]))
-    program.record(site.parameters, f"{best} scale")
-    return scales[best]
+def _hessian(site: Site, observer: _RoundingObserver | None, program: Program) -> Tensor | None:
+    if observer and observer.hessian and observer.hessian.rows >= _FEWEST_ROWS:
+        return observer.hessian.damped(_CAUTION, site.transform.block)
+    if observer and observer.hessian:
+        program.remark(site.parameters, "no GPTQ: too few tokens reached it")
+    elif observer and site.is_looked_up and site.recipe.rounding == "gptq":
+        program.remark(site.parameters, "no GPTQ: it would make the embedding's rows less exact")
+    return None
+
+
+def _outputs(site: Site, program: Program) -> list[Outputs]:
+    blocks = []
+    for weight in site.weights:
+        own = site.rows_of(weight.parameter)
+        rows = torch.arange(own.start, own.stop, device=site.transform.multiplier.device)
+        curvature, weight.curvature = weight.curvature, []
+        if not curvature or weight.row_sizes is None or min(moments.rows for moments in curvature) < _FEWEST_ROWS:
+            blocks.append(Outputs(rows))
+            continue
+        program.record([weight.parameter], "output curvature")
+        for moments, some in zip(curvature, rows.chunk(len(curvature)), strict=True):
+            matrix = moments.damped(_CAUTION)
+            order = matrix.diagonal().argsort(descending=True, stable=True)
+            sizes = weight.row_sizes[some - own.start]
+            # A row of next to nothing has no room for another's error.
+            has_room = sizes[order] > 1e-6 * sizes.max()
+            order, rest = order[has_room], order[~has_room]
+            blocks += [
+                Outputs(some[order], inverse_factor(matrix[order][:, order]) * sizes[order]),
+                Outputs(some[rest]),
+            ]
+    return blocks

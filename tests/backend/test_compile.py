@@ -39,6 +39,14 @@ def test_one_graph_with_one_product_a_site(family):
     assert products == [PRODUCTS[family]]
 
 
+@pytest.mark.parametrize("preset", ["w4a16", "w4a8", "w4a4"])
+def test_packed_codes_fuse_too(preset):
+    q = qpass.quantize(tiny("llama"), preset)
+    expected, products = logits(q), fused(q)
+    assert relative_error(logits(q), expected) < 1e-6
+    assert products == [9]
+
+
 def test_bare_parameters_and_multihead_attention_do_not_break_the_graph():
     q = qpass.quantize(randomized(OwnTransformer()), example_inputs=tokens())
     expected, products = logits(q), fused(q)

@@ -239,6 +239,19 @@ class Spectrum(nn.Linear):
         return torch.linalg.eigvalsh(super().forward(x))
 
 
+@pytest.mark.parametrize("preset", ["w4a16", "w4a8"])
+@pytest.mark.parametrize("target", ["torch", "onnx"])
+def test_four_bit_weights_export_as_their_levels(export, preset, target):
+    quantized = qpass.quantize(models.tiny("llama", intermediate_size=100), preset, target=target)
+    ids = models.tokens(3, 9)
+    assert_same_rows(export(quantized)(ids, torch.ones_like(ids)), models.logits(quantized, ids))
+
+
+def test_a_recipe_with_no_onnx_form_is_refused_before_calibration():
+    with pytest.raises(ValueError, match="w4a4 recipe has no ONNX form"):
+        qpass.quantize(models.mlp(16, 4), "w4a4", target="onnx", calibration=[None])
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         return super().forward(x) if x.sum() > 0 else -super().forward(x)
@@ -254,8 +267,20 @@ class Branching(nn.Linear):
         (lambda: qpass.quantize(models.mlp(16, 4)), torch.ones(2, 5), "does not run on example_inputs=.*16 input"),
         (lambda: qpass.quantize(Branching(16, 4), example_inputs=torch.ones(2, 16)), torch.ones(2, 16), "one graph"),
         (lambda: qpass.quantize(Spectrum(4, 4), example_inputs=torch.eye(4)), torch.eye(4), "no ONNX form.*eig"),
+        (lambda: qpass.quantize(models.mlp(16, 4), "w4a4"), torch.ones(2, 16), "under 8 bits have no ONNX form"),
+        (lambda: qpass.quantize(models.mlp(16, 4), qpass.Recipe(6)), torch.ones(2, 16), "8-bit steps"),
     ],
-    ids=["float", "unrounded", "experts", "no example", "wrong example", "branching", "unknown operator"],
+    ids=[
+        "float",
+        "unrounded",
+        "experts",
+        "no example",
+        "wrong example",
+        "branching",
+        "unknown operator",
+        "a4",
+        "steps",
+    ],
 )
 def test_refusals_name_the_cause_and_write_nothing(path, make, example, message):
     model = make()

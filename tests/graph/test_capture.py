@@ -4,7 +4,7 @@ from torch import nn
 
 from qpass.graph.adapter import Adapter, Call
 from qpass.graph.capture import capture, capture_all
-from qpass.graph.replay import replay
+from qpass.graph.replay import float_step, replay
 from tests.models import FAMILIES, logits, tiny, tokens
 
 
@@ -14,7 +14,7 @@ def replayed(trace, call):
     with trace.graph.inserting_before(output):
         end = trace.graph.call_function(results.append, (output.args[0][0],))
     with torch.no_grad():
-        list(replay(trace, call, None, end))
+        list(replay(trace, float_step(call, None), end))
     trace.graph.erase_node(end)
     return results[0]
 

@@ -3,13 +3,14 @@
 import copy
 import io
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
 
 import qpass
 from qpass.nn import PackedStore
-from tests.models import logits, mlp, relative_error, text_batches, tiny
+from tests.models import logits, mlp, relative_error, text_batches, tiny, tokens
 
 
 def stored(model):
@@ -101,3 +102,18 @@ def test_a_state_dict_that_does_not_fit_is_refused():
     with pytest.raises(ValueError, match="another recipe"):
         q.load_state_dict(qpass.quantize(model, qpass.Recipe(rotation=None)).state_dict())
     assert torch.equal(q(x), expected)
+
+
+@pytest.mark.parametrize("preset", ["w8a8", "w8a8-static", "w8a16"])
+def test_a_state_dict_of_the_first_release_gives_its_outputs(preset):
+    saved = torch.load(Path(__file__).with_name("state_dicts_0_1.pt"), weights_only=True)[preset]
+    q = qpass.quantize(tiny("llama", **saved["sizes"]), preset, calibration=[tokens()], target=saved["target"])
+    q.load_state_dict(saved["state"])
+    torch.testing.assert_close(logits(q, saved["ids"]), saved["logits"], rtol=0, atol=0.01 * saved["logits"].std())
+
+
+def test_a_model_pickled_by_the_first_release_gives_its_outputs():
+    q, ids, expected = torch.load(Path(__file__).with_name("model_0_1.pickle"), weights_only=False)
+    torch.testing.assert_close(logits(q, ids), expected, rtol=0, atol=0.01 * expected.std())
+    assert qpass.summary(q).layers["guess"].format == "w8a8" and "residual stream" in qpass.summary(q)
+    assert q.state_dict()["guess.weight_store.form"].tolist() == [16, 1]

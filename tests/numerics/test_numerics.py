@@ -5,8 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qpass.numerics import gptq, hadamard, int8, observers, packing
-from qpass.numerics.statistics import ChannelStatistics, Hessian, RowSample
+from qpass.numerics import hadamard, observers, packing
+from qpass.numerics.activations import ActivationGrid
+from qpass.numerics.curvature import SecondMoments
+from qpass.numerics.statistics import ChannelStatistics, RowSample
 from qpass.numerics.transform import Transform
 
 CPU = torch.device("cpu")
@@ -28,7 +30,9 @@ def held_bytes(value):
 
 def test_the_grid_agrees_with_torchs_fake_quantization():
     values, scale = torch.cat([torch.randn(1000) * 30, torch.arange(-70, 70, 0.25)]), torch.tensor(0.5)
-    assert torch.equal(int8.snap(values, scale), torch.fake_quantize_per_tensor_affine(values, 0.5, 0, -128, 127))
+    assert torch.equal(
+        ActivationGrid(scale=scale).snap(values), torch.fake_quantize_per_tensor_affine(values, 0.5, 0, -128, 127)
+    )
 
 
 @given(st.integers(1, 70), st.integers(1, 5), st.data())
@@ -84,7 +88,7 @@ def test_every_observer_gives_a_range_within_the_data(observer, exponent, count)
 
 
 @pytest.mark.parametrize(
-    "make", [observers.Histogram, RowSample, lambda: ChannelStatistics(32, CPU), lambda: Hessian(32, CPU)]
+    "make", [observers.Histogram, RowSample, lambda: ChannelStatistics(32, CPU), lambda: SecondMoments(32, CPU)]
 )
 def test_ten_times_the_samples_take_the_same_memory(make):
     sizes = []
@@ -105,25 +109,3 @@ def test_a_sample_keeps_rare_large_rows_and_estimates_totals():
     assert kept.abs().max() == rows.abs().max()
     assert counts.sum().item() == pytest.approx(20_000, rel=0.15)
     assert (counts @ kept.square().sum(1)).item() == pytest.approx(rows.square().sum().item(), rel=0.02)
-
-
-def test_gptq_equals_the_papers_unblocked_update():
-    x = torch.randn(4000, 100) @ (torch.randn(100, 100) * torch.logspace(0, -2, 100)[:, None])
-    weight, hessian = torch.randn(20, 100), x.T @ x
-    scale = int8.row_scales(weight)
-    codes = gptq.round_weight(weight, scale, hessian, rows_seen=10**9)
-
-    # Optimal brain quantization in a fixed order, with the inverse updated at each step.
-    damped = 0.99 * hessian.double() + 0.01 * hessian.diagonal().mean() * torch.eye(100)
-    inverse, steps = damped.inverse(), (weight / scale).double()
-    for channel in hessian.diagonal().argsort(descending=True):
-        error = steps[:, channel] - steps[:, channel].round().clamp(-127, 127)
-        steps -= torch.outer(error / inverse[channel, channel], inverse[channel])
-        inverse -= torch.outer(inverse[:, channel], inverse[channel]) / inverse[channel, channel]
-    assert (codes == steps.round()).float().mean() > 0.97
-
-
-def test_gptq_survives_a_hessian_of_zeros():
-    weight = torch.randn(4, 16)
-    scale = int8.row_scales(weight)
-    assert torch.equal(gptq.round_weight(weight, scale, torch.zeros(16, 16), 100), int8.round_to_grid(weight, scale))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import qpass
-from tests.models import logits, mlp, relative_error, text_batches, tiny
+from tests.models import coarseness, logits, mlp, relative_error, text_batches, tiny
 
 every_preset = pytest.mark.parametrize("preset", qpass.PRESETS)
 
@@ -20,7 +20,7 @@ def error(preset, model, x):
 def test_tiny_weights_keep_their_scale(preset, dtype, size):
     model = nn.Linear(64, 32, bias=False)
     model.weight.data.normal_(0, size)
-    assert error(preset, model.to(dtype), 1000 * torch.randn(100, 64).to(dtype)) < 0.025
+    assert error(preset, model.to(dtype), 1000 * torch.randn(100, 64).to(dtype)) < 0.025 * coarseness(preset)
 
 
 @every_preset
@@ -28,7 +28,7 @@ def test_tiny_weights_keep_their_scale(preset, dtype, size):
 def test_activations_near_the_limit_of_float16(preset, dtype):
     model = nn.Linear(128, 32)
     model.weight.data /= 100
-    assert error(preset, model.to(dtype), (60_000 * torch.rand(100, 128)).to(dtype)) < 0.025
+    assert error(preset, model.to(dtype), (60_000 * torch.rand(100, 128)).to(dtype)) < 0.025 * coarseness(preset)
 
 
 @every_preset
@@ -36,7 +36,7 @@ def test_rows_that_are_all_positive_all_negative_constant_or_zero(preset):
     model, x = nn.Linear(64, 4, bias=False), torch.randn(100, 64)
     model.weight.data = torch.stack([torch.rand(64) + 1, -torch.rand(64) - 1, torch.full((64,), 3.0), torch.zeros(64)])
     result, expected = qpass.quantize(model, preset, calibration=[x])(x), model(x)
-    assert max(map(relative_error, result.T[:3], expected.T[:3])) < 0.025
+    assert max(map(relative_error, result.T[:3], expected.T[:3])) < 0.025 * coarseness(preset)
     assert not result[:, 3].any()
 
 
@@ -67,4 +67,4 @@ def test_half_precision_models(family, dtype, preset):
     model = tiny(family).to(dtype)
     result = logits(qpass.quantize(model, preset, calibration=text_batches(2)))
     assert result.dtype == dtype
-    assert relative_error(result, logits(model.float())) < (0.1 if family == "gemma3" else 0.04)
+    assert relative_error(result, logits(model.float())) < (0.1 if family == "gemma3" else 0.04) * coarseness(preset)

@@ -1,6 +1,7 @@
 """With rounding switched off, a rewritten model equals the original, or the rewrite is declined with its reason."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import qpass
-from qpass.passes import fold_scales
+from qpass.numerics.activations import ActivationGrid
+from qpass.passes import fold_scales, learn_rotations
 from tests.models import (
     FAMILIES,
     OwnTransformer,
@@ -24,6 +26,7 @@ from tests.models import (
 
 UNROUNDED = qpass.Recipe(weight_bits=None, activations="float", smoothing=0.5, fold_scales=True)
 FOLDED = dataclasses.replace(UNROUNDED, rotation="folded")
+FULL = dataclasses.replace(UNROUNDED, rotation="full")
 
 
 def rewritten(model, recipe=UNROUNDED, **options):
@@ -55,7 +58,7 @@ def rewritten_rows(model, recipe=UNROUNDED, width=32):
     return q
 
 
-@pytest.mark.parametrize("recipe", [UNROUNDED, FOLDED], ids=["online", "folded"])
+@pytest.mark.parametrize("recipe", [UNROUNDED, FOLDED, FULL], ids=["online", "folded", "full"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_keeps_its_function_on_paths_that_were_not_traced(family, recipe):
     model = tiny(family)
@@ -70,6 +73,20 @@ def test_every_family_keeps_its_function_on_paths_that_were_not_traced(family, r
         options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
         steps = [torch.stack(each.generate(ids, attention_mask=mask, **options).logits) for each in (q, model)]
         assert relative_error(*steps) < 2e-5
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])
+def test_a_learned_rotation_keeps_the_function(family, monkeypatch):
+    # Learned for 4 bits, and then applied with nothing rounded.
+    terms = learn_rotations._terms
+    coarse = functools.partial(dataclasses.replace, input_grid=ActivationGrid(4))
+    monkeypatch.setattr(learn_rotations, "_terms", lambda site, sample: terms(coarse(site), sample))
+    monkeypatch.setattr(learn_rotations, "_is_rounded", lambda site: True)
+    model = tiny(family, hidden_size=96, num_attention_heads=6)
+    learned, fixed = (rewritten(model, dataclasses.replace(FULL, rotation=kind)) for kind in ("learned", "full"))
+    assert qpass.summary(learned).count("rotation learned") >= 6
+    name = next(name for name in fixed.state_dict() if name.endswith("input_rotation"))
+    assert relative_error(learned.state_dict()[name], fixed.state_dict()[name]) > 0.1
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "bert"])

@@ -10,6 +10,7 @@ from qpass.backend.fuse_sites import fuse_sites
 from qpass.exporters.trace import trace
 from qpass.graph.adapter import Adapter, Call
 from qpass.nn import PackedStore, QuantizedWeight
+from qpass.numerics import groups
 
 try:
     from qpass.exporters.onnx.convert import convert
@@ -48,6 +49,11 @@ def _require_onnx_form(model: nn.Module) -> None:
         raise ValueError("This model has no quantized layer. Pass it through qpass.quantize, or use torch.onnx.export")
     if any(store.codes.is_floating_point() for store in stores):
         raise ValueError("This model's recipe has weight_bits=None, so it has no integer weights to export")
+    for site in (store.operands() for store in stores):
+        if site.groups is not None and site.groups.dtype != groups.NARROW:
+            raise ValueError("This model's groups have 8-bit steps, which have no ONNX form. Use 'w4a8' or 'w8a8'")
+        if site.input_bits not in (0, 8) or site.input_clip is not None:
+            raise ValueError("Activations that are clipped or under 8 bits have no ONNX form. Use 'w4a8' or 'w8a8'")
     for prefix, module in model.named_modules():
         for name, weight in vars(module).items():
             if isinstance(weight, QuantizedWeight) and weight.experts:

@@ -7,6 +7,7 @@ import torch
 from onnxscript import opset21
 from torch import Tensor
 
+from qpass.kernels import reference
 from qpass.kernels.operands import Operands
 from qpass.numerics import hadamard, int8, packing
 
@@ -20,7 +21,7 @@ _ZERO_POINT = 128
 def linear(x: ir.Value, bias: ir.Value | None, start: int, stop: int, site: Operands) -> ir.Value:
     rows = _transformed(x, site)
     codes, scale = _codes(site, start, stop), site.scale[start:stop]
-    addend = _addend(site.offset[start:stop], bias)
+    addend = _addend(None if site.offset is None else site.offset[start:stop], bias)
     if not site.rounds_input:
         # onnxruntime folds this on loading. Given DequantizeLinear, it would round the activations to 8 bits.
         product = op.MatMul(rows, _decoded(codes, _constant(scale)))
@@ -41,7 +42,7 @@ def weight_rows(indices: ir.Value, start: int, stop: int, site: Operands) -> ir.
     flat = op.Reshape(indices, [-1])
     codes = op.Transpose(op.Gather(_codes(site, start, stop), flat, axis=1), perm=[1, 0])
     rows = _decoded(codes, op.Gather(_constant(site.scale[start:stop, None]), flat))
-    width = len(site.shift)
+    width = len(site.multiplier)
     if site.block > 1:
         rows = _hadamard(rows, 2, site)
     if _stored_width(site) > width:
@@ -58,8 +59,8 @@ def _integer_product(rows: ir.Value, input_scale: float, codes: ir.Value, scale:
 
 
 def _transformed(x: ir.Value, site: Operands) -> ir.Value:
-    rows = _multiplied(op.Sub(x, _constant(site.shift)) if site.shift.any() else x, site)
-    if padding := _stored_width(site) - len(site.shift):
+    rows = _multiplied(op.Sub(x, _constant(site.shift)) if site.shift is not None and site.shift.any() else x, site)
+    if padding := _stored_width(site) - len(site.multiplier):
         rows = op.Pad(rows, [0, padding], None, [-1])
     assert x.shape is not None
     return _hadamard(rows, len(x.shape), site) if site.block > 1 else rows
@@ -72,23 +73,23 @@ def _multiplied(rows: ir.Value, site: Operands) -> ir.Value:
 def _hadamard(rows: ir.Value, rank: int, site: Operands) -> ir.Value:
     kept, width = [0] * (rank - 1), _stored_width(site)
     blocks = op.Reshape(rows, [*kept, width // site.block, site.block])
-    return op.Reshape(op.MatMul(blocks, _constant(hadamard.matrix(site.block, site.shift.device))), [*kept, width])
+    return op.Reshape(op.MatMul(blocks, _constant(hadamard.matrix(site.block, site.multiplier.device))), [*kept, width])
 
 
-def _addend(offset: Tensor, bias: ir.Value | None) -> ir.Value | None:
-    if not offset.any():
+def _addend(offset: Tensor | None, bias: ir.Value | None) -> ir.Value | None:
+    if offset is None or not offset.any():
         return bias
     return _constant(offset) if bias is None else op.Add(_constant(offset), bias)
 
 
 def _stored_width(site: Operands) -> int:
     """Only a Hadamard transform puts anything in the padding."""
-    return packing.padded(len(site.shift)) if site.block > 1 else len(site.shift)
+    return packing.padded(len(site.multiplier)) if site.block > 1 else len(site.multiplier)
 
 
 def _codes(site: Operands, start: int, stop: int) -> ir.Value:
-    """Unsigned, as [inputs, outputs]."""
-    signed = packing.plain_rows(site.codes, start, stop)[:, : _stored_width(site)]
+    """Unsigned, as [inputs, outputs]. Packed codes are widened to their levels, a byte each."""
+    signed = reference.levels(site, lambda stored: packing.plain_rows(stored, start, stop))[:, : _stored_width(site)]
     return _constant(signed.T.contiguous().view(torch.uint8) ^ _ZERO_POINT)
 
 

@@ -1,0 +1,28 @@
+"""From a layer's recipe to the grids that it is rounded on."""
+
+import torch
+
+from qpass.numerics import groups
+from qpass.numerics.activations import ActivationGrid
+from qpass.numerics.weights import WeightGrid
+from qpass.recipe import Recipe
+
+# By bits: near the best for a row of normal values. It stands where no data gives a better one.
+_CLIPS = {2: 0.5, 3: 0.7, 4: 0.85, 5: 0.9}
+
+
+def weight_grid(recipe: Recipe) -> WeightGrid | None:
+    if recipe.weight_bits is None:
+        return None
+    word = {4: groups.NARROW, 8: groups.WIDE}[int(recipe.step_bits)] if recipe.packs_codes else None
+    size = recipe.group_size if isinstance(recipe.group_size, int) else None
+    return WeightGrid(recipe.weight_bits, recipe.symmetric, size, recipe.group_size == "tensor", word)
+
+
+def input_grid(recipe: Recipe, device: torch.device) -> ActivationGrid | None:
+    if recipe.activations == "float":
+        return None
+    usual = _CLIPS.get(recipe.activation_bits, 1) if recipe.rotation else 1  # Unrotated, a row's peak is its signal.
+    clip = usual if recipe.activation_clip == "auto" else recipe.activation_clip
+    share = torch.tensor([clip], dtype=torch.float32, device=device) if recipe.clips_input else None
+    return ActivationGrid(recipe.activation_bits, recipe.activation_symmetric, share)
