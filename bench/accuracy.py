@@ -2,13 +2,16 @@
 
 import argparse
 import contextlib
+import resource
 import subprocess
 import sys
+import tempfile
 import time
 import typing
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +19,18 @@ from transformers import AutoTokenizer
 
 import qpass
 from bench import llm_compressor, models, onnx_models, rows, torchao_w8a8
+from bench.methods import METHODS
 
 WINDOW = 512
+OTHER_WINDOWS = 4
+Texts = list[list[Tensor]]
 
 
-def with_qpass(model: nn.Module, windows: list[Tensor], preset: str, data: bool, head: bool = False) -> nn.Module:
+def with_qpass(model: nn.Module, windows: list[Tensor], preset: Any, data: bool | str, head: bool = False) -> nn.Module:
+    calibration = data if isinstance(data, str) else windows if data else None
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path) if data == "self" else None
     skip = [] if head else [models.HEAD]
-    return qpass.quantize(model, preset, calibration=windows if data else None, skip=skip, inplace=True)
+    return qpass.quantize(model, preset, calibration=calibration, tokenizer=tokenizer, skip=skip, inplace=True)
 
 
 # Each takes a float model of its own and the calibration windows.
@@ -35,6 +43,11 @@ ROWS: dict[str, Callable[[nn.Module, list[Tensor]], nn.Module]] = {
     "qpass w8a16, no data": partial(with_qpass, preset="w8a16", data=False),
     "qpass w8a8, no data, head too": partial(with_qpass, preset="w8a8", data=False, head=True),
     "qpass w8a8-static, head too": partial(with_qpass, preset="w8a8-static", data=True, head=True),
+    "qpass w4a16, no data": partial(with_qpass, preset="w4a16", data=False),
+    "qpass w4a16, self": partial(with_qpass, preset="w4a16", data="self"),
+    **{f"qpass {name}, calibrated": partial(with_qpass, preset=name, data=True) for name in ("w4a16", "w4a8", "w4a4")},
+    "qpass w4a16, no data, head too": partial(with_qpass, preset="w4a16", data=False, head=True),
+    **{f"method: {name}": partial(with_qpass, preset=recipe, data=True) for name, recipe in METHODS.items()},
     "qpass onnx w8a8, no data, head too": lambda model, _: onnx_models.from_qpass(model, "w8a8"),
     "qpass onnx w8a8, calibrated, head too": lambda model, windows: onnx_models.from_qpass(model, "w8a8", windows),
     "qpass onnx w8a8-static, head too": lambda model, windows: onnx_models.from_qpass(model, "w8a8-static", windows),
@@ -57,21 +70,43 @@ def read_windows(path: Path, model_name: str, count: int) -> list[Tensor]:
     return list(torch.tensor(tokens[: count * WINDOW]).view(count, 1, WINDOW))
 
 
-def measure(name: str, load: Callable[[], nn.Module], calibration: list[Tensor], test: list[Tensor]) -> str:
+class Recorded(nn.Module):
+    """Stands for the float model, whose logits for each window were found once for all rows."""
+
+    def __init__(self, logits: list[Tensor]) -> None:
+        super().__init__()
+        self._logits = iter(logits)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return next(self._logits)
+
+
+@torch.no_grad()
+def record_logits(model: nn.Module, texts: Texts, path: Path) -> None:
+    torch.save([model(window).logits for windows in texts for window in windows], path)
+
+
+def measure(name: str, load: Callable[[], nn.Module], calibration: list[Tensor], texts: Texts, logits: Path) -> str:
     model = load()
     torch.manual_seed(0)
-    start = time.perf_counter()
+    start, processor_start = time.perf_counter(), time.process_time()
     quantized = ROWS[name](model, calibration)
-    seconds = time.perf_counter() - start
-    scores = qpass.evaluate(quantized, reference=load(), data=test)
-    return f"{scores.kl:9.5f}{scores.perplexity:12.3f}{scores.top1:8.1%}{seconds:12.1f}"
+    seconds, processor_seconds = time.perf_counter() - start, time.process_time() - processor_start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
+    if not logits.exists():
+        record_logits(load(), texts, logits)
+    reference = Recorded(torch.load(logits, mmap=True))
+    scores, *others = (qpass.evaluate(quantized, reference=reference, data=windows) for windows in texts)
+    costs = f"{seconds:9.0f}{processor_seconds:7.0f}{peak:9.1f}"
+    return f"{scores.kl:9.5f}{scores.perplexity:12.3f}{scores.top1:8.1%}{costs}" + "".join(
+        f"{o.kl:9.5f}" for o in others
+    )
 
 
-def measure_with(python: str, name: str) -> str:
-    """Runs this very command for one row under another interpreter. Of an option given twice, the last counts."""
-    command = [python, "-m", __spec__.name, *sys.argv[1:], "--llm-compressor=", "--only", name]
-    table = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return table.splitlines()[-1][NAME_WIDTH:]
+def measure_apart(python: str, name: str, logits: Path) -> str:
+    """Runs this very command for one row, so that its peak memory is its own. A repeated option's last counts."""
+    command = [python, "-m", __spec__.name, *sys.argv[1:], "--logits", str(logits), "--only", name]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.rstrip()
 
 
 def main() -> None:
@@ -82,28 +117,35 @@ def main() -> None:
     parser.add_argument("--calibration-windows", type=rows.positive, default=32)
     parser.add_argument("--test-windows", type=rows.positive, default=16)
     parser.add_argument("--layers", type=rows.positive, help="keep only this many blocks, for a quick trial")
+    parser.add_argument("--also", nargs="+", type=Path, default=[], metavar="TEXT", help="more files to score")
+    parser.add_argument("--logits", type=Path, help=argparse.SUPPRESS)
     rows.add_only_option(parser, ROWS)
     options = parser.parse_args()
     try:
         calibration = read_windows(options.data / "wikitext2-valid.txt", options.model, options.calibration_windows)
         test = read_windows(options.data / "wikitext2-test.txt", options.model, options.test_windows)
+        texts = [test, *(read_windows(path, options.model, OTHER_WINDOWS) for path in options.also)]
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    load = partial(models.pretrained, options.model, options.layers)
+    load, names = partial(models.pretrained, options.model, options.layers), rows.chosen(ROWS, options.only)
+    if options.logits:
+        try:
+            with contextlib.redirect_stdout(sys.stderr):  # The peers log there.
+                figures = measure(names[0], load, calibration, texts, options.logits)
+        except Exception as error:
+            figures = rows.why_missing(error)
+        print(figures)
+        return
 
     cut = f", first {options.layers} blocks" if options.layers else ""
     print(f"{options.model}{cut}: {len(calibration)} windows of {WINDOW} to calibrate, {len(test)} to score")
-    print(f"{'':{NAME_WIDTH}}{'KL':>9}{'perplexity':>12}{'top-1':>8}{'quantize s':>12}", flush=True)
-    for name in rows.chosen(ROWS, options.only):
-        try:
-            if options.llm_compressor and name.startswith("llm-compressor"):
-                figures = measure_with(options.llm_compressor, name)
-            else:
-                with contextlib.redirect_stdout(sys.stderr):  # The peers log there.
-                    figures = measure(name, load, calibration, test)
-        except Exception as error:
-            figures = rows.why_missing(error)
-        print(f"{name:{NAME_WIDTH}}{figures}", flush=True)
+    headings = f"{'KL':>9}{'perplexity':>12}{'top-1':>8}{'seconds':>9}{'CPU s':>7}{'peak GB':>9}"
+    print(f"{'':{NAME_WIDTH}}{headings}", *(f"KL on {path.name}" for path in options.also), sep="  ", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        logits = Path(folder) / "logits.pt"
+        for name in names:
+            python = options.llm_compressor if name.startswith("llm-compressor") else None
+            print(f"{name:{NAME_WIDTH}}{measure_apart(python or sys.executable, name, logits)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """llm-compressor's recipes. It pins its own transformers, so it runs in an environment of its own."""
 
 from typing import Literal
+from unittest import mock
 
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -21,7 +22,9 @@ def quantize(model: nn.Module, windows: list[Tensor], method: Method, hadamard: 
     require_linear_layers(model)
     samples = [{"input_ids": window, "attention_mask": window.new_ones(window.shape)} for window in windows]
     data = {} if method in ("no data", "w4a16 nearest") else {"dataset": DataLoader(samples, batch_size=None)}
-    return oneshot(model=model, recipe=_recipe(method, hadamard), **data)
+    # Its AWQ pins memory, which fails without a GPU and changes no value.
+    with mock.patch.object(Tensor, "pin_memory", lambda tensor: tensor):
+        return oneshot(model=model, recipe=_recipe(method, hadamard), **data)
 
 
 def _recipe(method: Method, hadamard: bool) -> list:
