@@ -1,6 +1,7 @@
 """The rows of the speed table. Every quantized one has its head quantized too."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,12 @@ def _any_calibration() -> list[Tensor]:
     return [random_tokens(128, seed) for seed in range(4)]
 
 
-def _qpass(model: nn.Module, preset: str, calibration: list[Tensor] | None = None) -> nn.Module:
+def _quickly_rounded(preset: str) -> qpass.Recipe:
+    """The preset's grids, transforms and kernels. How its codes were chosen does not change its speed."""
+    return replace(qpass.PRESETS[preset], rounding="nearest", smoothing=None, clip_search=False)
+
+
+def _qpass(model: nn.Module, preset: str | qpass.Recipe, calibration: list[Tensor] | None = None) -> nn.Module:
     return qpass.quantize(model, preset, calibration=calibration, inplace=True)
 
 
@@ -35,6 +41,10 @@ CONTENDERS: dict[str, Callable[[nn.Module, int], Runner]] = {
     "qpass w8a8 eager": lambda model, _: Eager(_qpass(model, "w8a8")),
     "qpass w8a8-static eager": lambda model, _: Eager(_qpass(model, "w8a8-static", _any_calibration())),
     "qpass w8a16 eager": lambda model, _: Eager(_qpass(model, "w8a16")),
+    "qpass w4a16 eager": lambda model, _: Eager(_qpass(model, _quickly_rounded("w4a16"))),
+    "qpass w4a8 eager": lambda model, _: Eager(_qpass(model, _quickly_rounded("w4a8"))),
+    "qpass w4a4 eager": lambda model, _: Eager(_qpass(model, _quickly_rounded("w4a4"))),
+    "qpass w4a8 compiled": lambda model, _: Compiled(_qpass(model, _quickly_rounded("w4a8")), "qpass"),
     "qpass w8a8 compiled": lambda model, _: Compiled(_qpass(model, "w8a8"), "qpass"),
     "llama.cpp Q8_0": lambda model, context: LlamaCpp(model, context, flash_attention=False),
     "llama.cpp Q8_0 flash": lambda model, context: LlamaCpp(model, context, flash_attention=True),

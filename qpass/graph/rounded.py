@@ -23,7 +23,8 @@ class RoundedProducts:
             for site in program.sites
             for products in site.products.values()
             for product in products
-            if product.is_whole and (product.bias is None or len(product.bias.meta["shape"]) == 1)
+            if product.is_whole
+            and (product.bias is None or product.bias.meta["shape"] == product.node.meta["shape"][-1:])
         }
         self._ready = functools.lru_cache(_SITES_KEPT_READY)(_ready)
 
@@ -44,4 +45,7 @@ class RoundedProducts:
 
 def _ready(site: Site, device: torch.device) -> Operands:
     assert site.rounded is not None
-    return ops.laid_out(Operands._make(part.to(device) if isinstance(part, Tensor) else part for part in site.rounded))
+    operands = Operands._make(part.to(device) if isinstance(part, Tensor) else part for part in site.rounded)
+    if site.recipe.has_fine_input and operands.block > 1 and site.recipe.step_bits == 4:
+        operands = operands._replace(input_bits=8)  # Twice as fast as float, and beside such weights, as good.
+    return ops.laid_out(operands)

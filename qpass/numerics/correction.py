@@ -7,8 +7,6 @@ each output takes only the share of its fit on which two halves of the data agre
 import torch
 from torch import Tensor
 
-from qpass.numerics.curvature import inverse_factor
-
 _ROWS_A_TURN = 512
 
 
@@ -31,9 +29,11 @@ class Drift:
             self._halves[half].addmm_(theirs.T, some)
             self._rows[half] += len(some)
 
-    def corrected(self, hessian: Tensor, strength: float | None) -> tuple[Tensor, float]:
-        """The new weight, and the mean strength. Without a `strength`, each output finds its own."""
-        factor = inverse_factor(hessian)
+    def corrected(self, factor: Tensor, strength: float | None) -> tuple[Tensor, float]:
+        """The new weight, and the mean strength. `factor.T @ factor` is the Hessian's inverse.
+
+        Without a `strength`, each output finds its own.
+        """
         first, second = (self._halves if self._at_output else self._weight @ self._halves) @ factor.T
         whole = first + second
         if strength is None:

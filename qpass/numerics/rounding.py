@@ -11,11 +11,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qpass.numerics import groups, trials
+from qpass.numerics import groups, int8, trials
 from qpass.numerics.curvature import inverse_factor
 from qpass.numerics.weights import WeightGrid
 
 _BLOCK = 128
+_VALUES_AT_ONCE = 2**22
 _CLIPS = (1.0, 0.93, 0.86, 0.79, 0.72, 0.65, 0.58, 0.5)
 # In a group this small, the best step is next to the one that covers it.
 _NEEDS_NO_CLIP = 32
@@ -45,8 +46,13 @@ class Channels(NamedTuple):
             members = [(number, own[variances[own].argsort(descending=True, stable=True)]) for number, own in members]
             members.sort(key=lambda group: -variances[group[1]].mean().item())
         order = torch.cat([own for _, own in members])
-        factor = inverse_factor(hessian[order][:, order] / variances.mean())
+        factor = inverse_factor(hessian[order][:, order])
         return cls(order, _spans(members), factor.diagonal() ** -2, factor / factor.diagonal()[:, None])
+
+    def inverse_root(self) -> Tensor:
+        """An `F` for which `F.T @ F` is the inverse of the Hessian that coupled them, in the channels' own order."""
+        assert self.feedback is not None
+        return (self.feedback * self.importance.rsqrt()[:, None])[:, self.order.argsort()]
 
 
 class Outputs(NamedTuple):
@@ -70,6 +76,18 @@ def round_weight(
     search: bool = True,
 ) -> Rounded:
     """Stacks `weights`. `outputs`, if any, cover its rows. With `search`, a group's grid is the best of several."""
+    is_coupled = any(block.factor is not None for block in outputs)
+    if is_coupled or grid.per_tensor:
+        return _round_together(weights, grid, channels, outputs if is_coupled else (), search)
+    rows = -(-_VALUES_AT_ONCE // weights[0].shape[1])
+    pieces = torch.cat(list(weights)).split(rows) if len(weights) > 1 else weights[0].split(rows)
+    codes, scales, words = zip(*(_round_together([piece], grid, channels, (), search) for piece in pieces), strict=True)
+    return Rounded(torch.cat(codes), torch.cat(scales), None if grid.word is None else torch.cat(words))
+
+
+def _round_together(
+    weights: Sequence[Tensor], grid: WeightGrid, channels: Channels, outputs: Sequence[Outputs], search: bool
+) -> Rounded:
     scales = [grid.row_scales(weight) for weight in weights]
     parts = [(weight / scale)[:, channels.order] for weight, scale in zip(weights, scales, strict=True)]
     shared = torch.cat([_shared_word(part, grid, channels, search) for part in parts]) if grid.per_tensor else None
@@ -79,8 +97,8 @@ def round_weight(
     if shared is not None:
         words[:, 0] = shared
 
+    count = _BATCHES if outputs else 1
     outputs = outputs or [Outputs(torch.arange(len(values), device=values.device))]
-    count = _BATCHES if any(block.factor is not None for block in outputs) else 1
     for start, stop in itertools.pairwise(1 - (1 - batch / count) ** 2 for batch in range(count + 1)):
         ranges = [slice(round(start * len(block.order)), round(stop * len(block.order))) for block in outputs]
         batches = [block.order[own] for block, own in zip(outputs, ranges, strict=True)]
@@ -109,6 +127,8 @@ def _round_rows(
     wanted: Tensor, words: Tensor, grid: WeightGrid, channels: Channels, search: bool
 ) -> tuple[Tensor, Tensor]:
     """Levels and words for rows that do not affect one another. A group's grid is chosen when its turn comes."""
+    if grid.word is None and channels.feedback is None:
+        return wanted.round().clamp_(-int8.LARGEST, int8.LARGEST), words
     values, feedback = wanted.T.clone(memory_format=torch.contiguous_format), channels.feedback
     for number, start, stop in channels.spans:
         if grid.word is not None and not grid.per_tensor:

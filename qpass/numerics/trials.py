@@ -3,7 +3,9 @@
 Each channel waits for the one before, so in torch this would be thousands of tiny operations.
 """
 
-import numba
+import functools
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -29,12 +31,18 @@ def _run(
     values: Tensor, grids: Tensor, importance: Tensor, feedback: Tensor | None, kept: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     given = values, grids, importance, values[:0] if feedback is None else feedback
-    loss, levels, errors = _round(*(tensor.cpu().contiguous().numpy() for tensor in given), kept)
+    loss, levels, errors = _compiled()(*(tensor.cpu().contiguous().numpy() for tensor in given), kept)
     device = values.device
     return torch.from_numpy(loss).to(device), torch.from_numpy(levels).to(device), torch.from_numpy(errors).to(device)
 
 
-@numba.njit(cache=True, error_model="numpy", fastmath={"contract"})
+@functools.cache
+def _compiled() -> Any:
+    import numba  # Slow to import, and rounding int8 to nearest does without it.
+
+    return numba.njit(cache=True, error_model="numpy", fastmath={"contract"})(_round)
+
+
 def _round(
     values: np.ndarray, grids: np.ndarray, importance: np.ndarray, feedback: np.ndarray, kept: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -103,12 +103,13 @@ def _codes(site: Site, weight: Tensor, observer: _RoundingObserver | None, progr
     power = weight.new_ones(width) if site.channel_power is None or site.is_looked_up else site.channel_power
     channels = Channels.independent(power, grid.size_for(width))
     if (hessian := _hessian(site, observer, program)) is not None:
+        coupled = Channels.coupled(hessian, grid.size_for(width), recipe.activation_order)
         if observer and observer.drift:
             fixed = None if isinstance(recipe.correction, str) else recipe.correction
-            weight, strength = observer.drift.corrected(hessian, fixed)
+            weight, strength = observer.drift.corrected(coupled.inverse_root(), fixed)
             program.record(site.parameters, f"corrected {strength:.2f}")
         if recipe.rounding == "gptq":
-            channels = Channels.coupled(hessian, grid.size_for(width), recipe.activation_order)
+            channels = coupled
             program.record(site.parameters, "GPTQ")
     parts = weight.split([len(site.rows_of(parameter)) for parameter in site.parameters])
     return round_weight(parts, grid, channels, _outputs(site, program), recipe.clip_search)

@@ -94,7 +94,7 @@ def test_full_correction_is_the_least_squares_fit(joins_stream):
     drift = Drift(weight, joins_stream)
     drift.update(rows, exact - rows, stream if joins_stream else None)
     expected = torch.linalg.lstsq(rows.double(), (exact @ weight.T + stream).double()).solution.T.float()
-    torch.testing.assert_close(drift.corrected(rows.T @ rows, 1.0)[0], expected, atol=2e-3, rtol=0)
+    torch.testing.assert_close(drift.corrected(inverse_factor(rows.T @ rows), 1.0)[0], expected, atol=2e-3, rtol=0)
 
 
 def test_correction_takes_what_is_systematic_and_leaves_noise():
@@ -103,7 +103,7 @@ def test_correction_takes_what_is_systematic_and_leaves_noise():
     def strength(errors):
         drift = Drift(weight, False)
         drift.update(rows, errors, None)
-        return drift.corrected(rows.T @ rows, None)[1]
+        return drift.corrected(inverse_factor(rows.T @ rows), None)[1]
 
     assert strength(rows @ torch.randn(64, 64)) > 0.9
     assert strength(torch.randn(2048, 64)) < 0.15

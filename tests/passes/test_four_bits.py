@@ -234,3 +234,25 @@ def test_a_state_dict_of_another_grid_is_refused():
     q = qpass.quantize(mlp(64, 32), "w4a8")
     with pytest.raises(ValueError, match="another recipe"):
         q.load_state_dict(qpass.quantize(mlp(64, 32), replace(qpass.PRESETS["w4a8"], activation_bits=6)).state_dict())
+
+
+def test_a_few_tokens_are_topped_up_so_that_they_do_no_harm():
+    model = tiny("llama", initializer_range=0.1)
+    few, none = (qpass.quantize(model, "w4a16", calibration=data) for data in ([tokens(1, 20) % 5 + 3], None))
+    few_kl, none_kl = (qpass.evaluate(q, reference=model, data=[UNSEEN]).kl for q in (few, none))
+    assert few_kl < none_kl
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("recipe", ["w8a8", "w4a16", "w4a8", "w4a4", replace(W4A4, rotation="learned")])
+@pytest.mark.parametrize("data", [text_batches(), "self"], ids=["given", "self"])
+def test_a_gpu_calibrates_as_well_as_the_cpu(recipe, data):
+    model = tiny("llama")
+    on_cpu, lent = (qpass.quantize(model, recipe, calibration=data, device=device) for device in (None, "cuda"))
+    on_gpu = qpass.quantize(copy.deepcopy(model).cuda(), recipe, calibration=data)
+    assert lent.device.type == "cpu" and qpass.summary(on_gpu).layers["lm_head"].kernel == "triton"
+    assert "output curvature" in qpass.summary(lent) and "output curvature" in qpass.summary(on_gpu)
+    results = logits(on_cpu, UNSEEN), logits(lent, UNSEEN), logits(on_gpu, UNSEEN.cuda()).cpu()
+    expected, *errors = (relative_error(result, logits(model, UNSEEN)) for result in results)
+    assert max(errors) < 1.15 * expected
+    assert relative_error(logits(on_cpu.cuda(), UNSEEN.cuda()).cpu(), results[0]) < 0.5 * expected
