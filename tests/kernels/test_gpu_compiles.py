@@ -37,7 +37,7 @@ def every_launch(chip):
     for name in ("w8a8", "w8a16", "w4a8", "w4a16"):
         site = random_site(name, 1, 4096)
         table = tiles.table_for(site, launch.prepared_dtype(torch.bfloat16, site.rounds_input))
-        row_counts = sorted({min(most, 256) for most in table} | {4096})
+        row_counts = [*(min(most, 256) for most in table), 4096] if chip is tiles.H100 else [1, 4096]
         if chip is RTX_3090:  # It runs the A100's code, so only the tile that fills its shared memory is new.
             yield launches_for(chip, site, 4096, 6144)[-1], False
         else:

@@ -157,7 +157,7 @@ def prepare_rows(
         tl.store(arrivals + tl.arange(0, _COUNTERS), 0, tl.program_id(0) == 0)
 
     place = tl.arange(0, CHUNK // 4)[None, None, :]
-    first_run = tl.max_contiguous(tl.multiple_of(place // 32 * 128 + place % 32, (1, 1, 32)), (1, 1, 8))
+    first_run = tl.max_contiguous(tl.multiple_of(place // 32 * 128 + place % 32, (1, 1, 8)), (1, 1, 8))
     lane = first_run + tl.arange(0, 4)[:, None, None] * 32
     vectors = _load_vectors(shift, multiplier, lane, WIDTH)
     for turn in tl.range(TURNS, num_stages=3):
