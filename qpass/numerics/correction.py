@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 _ROWS_A_TURN = 512
+# In median errors.
+_LARGEST_ERROR = 3
 
 
 class Drift:
@@ -24,6 +26,10 @@ class Drift:
         """All come multiplied by the root of each row's weight, as the Hessian's did."""
         if self._at_output:
             errors = errors @ self._weight.T if stream_errors is None else stream_errors.addmm(errors, self._weight.T)
+        # The error of a massive token dwarfs all others, and a weight that chased it would be ruined for the rest.
+        sizes = errors.norm(dim=-1, keepdim=True)
+        cap = _LARGEST_ERROR * sizes.where(sizes > 0, torch.nan).nanmedian()
+        errors = errors * (cap / sizes).nan_to_num(1).clamp(max=1)
         for some, theirs in zip(rows.split(_ROWS_A_TURN), errors.split(_ROWS_A_TURN), strict=True):
             half = int(self._rows[1] < self._rows[0])
             self._halves[half].addmm_(theirs.T, some)

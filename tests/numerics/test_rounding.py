@@ -120,3 +120,11 @@ def test_a_learned_rotation_is_orthogonal_and_lowers_its_loss(keeps_ones):
     torch.testing.assert_close(rotation @ rotation.T, torch.eye(32))
     assert torch.allclose(rotation.sum(0), torch.ones(32), atol=1e-5) == keeps_ones
     assert loss_of(rotation) < 0.4 * loss_of(torch.eye(32))
+
+
+def test_correction_does_not_chase_the_error_of_a_few_massive_tokens():
+    weight, rows, stream = torch.randn(16, 64), torch.randn(2048, 64), 0.1 * torch.randn(2048, 16)
+    rows[::512], stream[::512, 3] = rows[0].clone(), 500  # The same first token in each window, so both halves agree.
+    drift = Drift(weight, True)
+    drift.update(rows, torch.zeros_like(rows), stream)
+    assert (drift.corrected(inverse_factor(rows.T @ rows), None)[0] - weight).abs().max() < 0.01
