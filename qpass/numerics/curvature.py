@@ -9,7 +9,7 @@ from qpass.numerics import hadamard
 
 _LEAST_SHRINKAGE = 0.01
 _ORDINARY = 0.98
-_STRIPS, _NARROWEST_STRIP = 8, 192
+_STRIPS, _NARROWEST_STRIP = 8, 144
 # No channel's target is under this share of the typical one, so that errors are not piled on one that may wake up.
 _FLOOR = 0.1
 # With this many rows, a channel's own variance is trusted as much as the typical one.
@@ -25,7 +25,7 @@ class SecondMoments:
 
     def update(self, rows: Tensor) -> None:
         """Each row comes multiplied by the root of its weight."""
-        strip = max(_NARROWEST_STRIP, len(self._upper) // _STRIPS)
+        strip = _strip(len(self._upper))
         for first in range(0, len(self._upper), strip):  # The matrix is symmetric, so half of it will do.
             self._upper[first : first + strip, first:].addmm_(rows[:, first : first + strip].T, rows[:, first:])
         shares = rows.norm(dim=-1).double().square()
@@ -64,6 +64,10 @@ class SecondMoments:
         return _both_sides(matrix, block)
 
 
+def _strip(width: int) -> int:
+    return max(_NARROWEST_STRIP, width // _STRIPS)
+
+
 def _both_sides(matrix: Tensor, block: int) -> Tensor:
     return hadamard.transform(hadamard.transform(matrix, block).T, block).contiguous()
 
@@ -74,4 +78,9 @@ def inverse_factor(matrix: Tensor) -> Tensor:
     # In float64 where there is one, since a rotation leaves a wide range of variances in every entry.
     exact = matrix.cpu() if matrix.is_mps else matrix
     upper = torch.linalg.cholesky(exact.double().flip(0, 1) / scale.item()).flip(0, 1).to(matrix)
-    return torch.linalg.solve_triangular(upper, torch.eye(len(upper)).to(upper), upper=True) / scale.sqrt()
+    inverse, strip = torch.eye(len(upper)).to(upper), _strip(len(upper))
+    for first in range(0, len(upper), strip):  # A solver would not know that the result is triangular too.
+        last = first + strip
+        columns = inverse[:last, first:last]
+        columns.copy_(torch.linalg.solve_triangular(upper[:last, :last], columns, upper=True))
+    return inverse / scale.sqrt()
