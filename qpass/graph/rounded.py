@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from qpass import ops
 from qpass.graph.program import Program, Site
@@ -45,7 +45,7 @@ class RoundedProducts:
 
 def _ready(site: Site, device: torch.device) -> Operands:
     assert site.rounded is not None
-    operands = Operands._make(part.to(device) if isinstance(part, Tensor) else part for part in site.rounded)
+    operands = site.rounded.to(device)
     if site.recipe.has_fine_input and operands.block > 1 and site.recipe.step_bits == 4:
         operands = operands._replace(input_bits=8)  # Twice as fast as float, and beside such weights, as good.
     return ops.laid_out(operands)

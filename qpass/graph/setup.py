@@ -81,11 +81,8 @@ def _stand_in(program: Program, is_possible: bool) -> None:
     recipes = set(program.recipes.values())
     has_gptq = any(recipe.rounding == "gptq" for recipe in recipes)
     if has_gptq or any(recipe.smoothing is not None for recipe in recipes):
-        program.data = (
-            program.adapter.stand_in_data(program.model, _TOKENS_FOR_GPTQ if has_gptq else _TOKENS_FOR_SMOOTHING)
-            if is_possible
-            else []
-        )
+        tokens = _TOKENS_FOR_GPTQ if has_gptq else _TOKENS_FOR_SMOOTHING
+        program.data = program.adapter.stand_in_data(program.model, tokens) if is_possible else []
         source = "smoothing comes from random input" if program.data else "nothing is smoothed"
         effect = "random input stands in for it" if has_gptq else f"{source}, and weights are rounded to nearest"
         program.notes.append(f"No calibration data: {effect}.")

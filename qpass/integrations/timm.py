@@ -14,4 +14,4 @@ class TimmAdapter(Adapter):
         return Call((image.to(next(model.parameters()).dtype),), {})
 
     def heads(self, model: Any) -> list[nn.Parameter]:
-        return [module.weight for module in model.modules() if isinstance(module, nn.Linear)][-1:]  # type: ignore[misc]
+        return [module.weight for module in model.modules() if isinstance(module, nn.Linear)][-1:]  # type: ignore[return-value]

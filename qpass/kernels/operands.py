@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, device
 
 from qpass.numerics.activations import ActivationGrid
 from qpass.numerics.transform import Transform
@@ -39,6 +39,9 @@ class Operands(NamedTuple):
     @property
     def input_grid(self) -> ActivationGrid:
         return ActivationGrid(self.input_bits, self.input_symmetric, self.input_clip, self.input_scale)
+
+    def to(self, place: device) -> "Operands":
+        return Operands._make(part.to(place).contiguous() if isinstance(part, Tensor) else part for part in self)
 
 
 TENSOR_FIELDS = Operands._fields.index("block")

@@ -1,6 +1,6 @@
 """Moving a weight so that, from the input that the rounded layers before give it, it comes nearer the float output.
 
-The idea is QEP's (Arai and Ichikawa, 2025) and GPTAQ's (Li et al., 2025). A fit on few rows is mostly noise, so here
+The idea is QEP's and GPTAQ's. A fit on few rows is mostly noise, so here
 each output takes only the share of its fit on which two halves of the data agree.
 """
 

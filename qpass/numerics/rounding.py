@@ -1,7 +1,7 @@
 """Choosing a weight's codes: the nearest, or so that later ones make up for the errors of earlier ones.
 
-Errors pass from channel to channel by the inputs' Hessian (GPTQ: Frantar et al., 2022), and from output to output by
-the curvature of the model's loss (YAQA: Tseng et al., 2025). Either works alone; neither means the nearest codes.
+Errors pass from channel to channel by the inputs' Hessian (GPTQ), and from output to output by
+the curvature of the model's loss (YAQA). Either works alone; neither means the nearest codes.
 """
 
 import itertools

@@ -8,14 +8,14 @@ _FLOOR = 0.1
 
 
 def channel_scales(activation_size: Tensor, weight_size: Tensor, strength: float, rows_seen: int) -> Tensor:
-    """SmoothQuant (Xiao et al., 2022). At strength 1 the activations come out level; at 0, the weights."""
+    """SmoothQuant. At strength 1 the activations come out level; at 0, the weights."""
     floor = max(_FLOOR, 3 / rows_seen**0.5)  # A few rows say little about any one channel.
     logs = strength * _floored(activation_size, floor).log() - (1 - strength) * _floored(weight_size, _FLOOR).log()
     return (logs - logs.mean()).exp()
 
 
 def awq_scales(mean_magnitude: Tensor, strength: float, rows_seen: int) -> Tensor:
-    """AWQ (Lin et al., 2023), which looks at the activations alone."""
+    """AWQ, which looks at the activations alone."""
     return channel_scales(mean_magnitude, torch.ones_like(mean_magnitude), strength, rows_seen)
 
 

@@ -1,4 +1,4 @@
-"""Turn each folded rotation further, to where rounding costs the model least (SpinQuant: Liu et al., 2024).
+"""Turn each folded rotation further, to where rounding costs the model least (SpinQuant).
 
 The paper descends the loss of a whole rounded model. This descends that loss's expectation to second order: each row's
 squared step, times how much the output feels that row. It has no rounding noise in it, and needs no pass of the model.

@@ -92,8 +92,7 @@ def _round(site: Site, observer: _RoundingObserver | None, program: Program) -> 
     )
     if grid and grid.word is not None:
         operands = operands._replace(groups=rounded.groups, bits=grid.bits, group_size=grid.size_for(weight.shape[1]))
-    home = site.weights[0].parameter.device
-    site.rounded = Operands._make(part.to(home).contiguous() if isinstance(part, Tensor) else part for part in operands)
+    site.rounded = operands.to(site.weights[0].parameter.device)
     site.sensitivities = {}
 
 

@@ -24,8 +24,7 @@ class Kernel:
     lay_out: object = ops.laid_out
 
     def __call__(self, x, bias, start, stop, site):
-        site = Operands(*(field.to(self.device) if torch.is_tensor(field) else field for field in site))
-        site = self.lay_out(site)
+        site = self.lay_out(site.to(self.device))
         return self.run(x.to(self.device), None if bias is None else bias.to(self.device), start, stop, site).cpu()
 
 

@@ -98,7 +98,7 @@ def test_narrow_levels_fit_an_int8(bits, unevenness, symmetric):
 
 def test_the_searched_clip_nears_the_best_uniform_grid_for_normal_values():
     weight, grid = torch.randn(50, 4096), WeightGrid(4, False, word=groups.WIDE)
-    # Max (1960): the best 16 even levels leave a mean squared error of 0.01154.
+    # The best 16 even levels for a unit Gaussian leave a mean squared error of 0.01154.
     assert (nearest(weight, grid, search=True) - weight).square().mean() < 0.0122
     assert (nearest(weight, grid) - weight).square().mean() > 0.018
 
