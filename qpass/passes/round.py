@@ -1,4 +1,4 @@
-"""Round each site: the range of its input if the recipe fixes or clips one, then the weights' codes."""
+"""Round each site: its input's static scale if the recipe has one, then the weights' codes."""
 
 import torch
 from torch import Tensor
