@@ -3,14 +3,14 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qpass.kernels import reference
-from qpass.kernels.operands import TENSOR_FIELDS, Operands
+from qpass.kernels.operands import FUNCTIONS, TENSOR_FIELDS, Fused, Operands
 from qpass.numerics import packing
 
 # Each operator ends with a range of the site's outputs, and the fields of `Operands`.
@@ -21,13 +21,15 @@ _SITE = (
 )
 _library = torch.library.Library("qpass", "DEF")
 _library.define(f"linear(Tensor x, Tensor? bias, {_SITE}) -> Tensor")
+_FUSED = "Tensor? factor, Tensor? addend, Tensor? residual, str function, float epsilon"
+_library.define(f"fused_linear(Tensor x, Tensor? bias, {_FUSED}, {_SITE}) -> Tensor")
 _library.define(f"expert_linear(Tensor x, Tensor experts, int outputs, {_SITE}) -> Tensor")
 _library.define(f"weight_rows(Tensor indices, {_SITE}) -> Tensor")
 
 
 class Kernel(NamedTuple):
     name: str
-    linear: Callable[[Tensor, Tensor | None, int, int, Operands], Tensor]
+    linear: Callable[[Tensor, Tensor | None, int, int, Operands, Fused | None], Tensor]
 
 
 def laid_out(plain: Operands) -> Operands:
@@ -74,7 +76,9 @@ def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands
     return _run_linear(x, bias, start, stop, site)
 
 
-def _run_linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands) -> Tensor:
+def _run_linear(
+    x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, fused: Fused | None = None
+) -> Tensor:
     # Kernels read raw pointers, so what torch's own operators check is checked here.
     if x.shape[-1] != site.multiplier.shape[0]:
         raise ValueError(f"This layer takes {len(site.multiplier)} input channels, but its input is {tuple(x.shape)}")
@@ -85,7 +89,7 @@ def _run_linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Ope
         raise ValueError(f"This layer is on {device}, but its input or bias is not")
     if not x.is_floating_point():
         raise TypeError(f"A quantized layer takes floating-point input, not {x.dtype}")
-    return kernel_for(site.codes).linear(x, bias, start, stop, site)
+    return kernel_for(site.codes).linear(x, bias, start, stop, site, fused)
 
 
 @torch.library.impl(_library, "linear", "CompositeExplicitAutograd")
@@ -115,6 +119,30 @@ def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 torch.library.register_autograd("qpass::linear", _linear_backward, setup_context=_keep_arguments)
+
+
+def product_arguments(arguments: Sequence[Any]) -> tuple[Any, Any, int, int, Operands, Fused]:
+    """The arguments of `linear` or `fused_linear`, as a kernel takes them."""
+    x, bias, *fused, start, stop = arguments[: -len(Operands._fields)]
+    return x, bias, start, stop, Operands(*arguments[-len(Operands._fields) :]), Fused(*fused)
+
+
+@torch.library.impl(_library, "fused_linear", "CompositeExplicitAutograd")
+def _fused_linear(*arguments: Any) -> Tensor:
+    x, bias, start, stop, site, fused = product_arguments(arguments)
+    shapes = (x.shape, x.shape[-1:]), (x.shape[-1:],), ((*x.shape[:-1], stop - start),)
+    for name, tensor, allowed in zip(Fused._fields, fused[:3], shapes, strict=False):
+        if tensor is not None and (tensor.shape not in allowed or tensor.device != x.device):
+            raise ValueError(f"The {name} of a fused product must be {tuple(allowed[0])} on {x.device}")
+    if fused.function not in FUNCTIONS:
+        raise ValueError(f"A fused product's function is one of {FUNCTIONS}, not {fused.function!r}")
+    return _run_linear(x, bias, start, stop, site, fused)
+
+
+@torch.library.register_fake("qpass::fused_linear")
+def _fused_linear_fake(*arguments: Any) -> Tensor:
+    x, bias, start, stop, site, _ = product_arguments(arguments)
+    return _linear_fake(x, bias, start, stop, *site)
 
 
 @torch.library.impl(_library, "expert_linear", "CompositeExplicitAutograd")

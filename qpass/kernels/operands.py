@@ -45,3 +45,16 @@ class Operands(NamedTuple):
 
 
 TENSOR_FIELDS = Operands._fields.index("block")
+
+# Kernels know a function by its place here.
+FUNCTIONS = ("identity", "rms_norm", "layer_norm", "silu", "gelu", "gelu_tanh", "relu")
+
+
+class Fused(NamedTuple):
+    """What a kernel does around its product: `product(function(x) * factor + addend) + residual`, all in float32."""
+
+    factor: Tensor | None = None  # [inputs] for a norm's gain; or the shape of `x`, for a gated activation
+    addend: Tensor | None = None  # [inputs]: a norm's bias
+    residual: Tensor | None = None  # the shape of the result
+    function: str = "identity"
+    epsilon: float = 0.0  # of a norm

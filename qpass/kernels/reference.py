@@ -3,13 +3,24 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from qpass.kernels.operands import Operands
+from qpass.kernels.operands import Fused, Operands
 from qpass.numerics import groups, packing
 
 # float32 holds every integer up to 2^24, so it sums this many products of codes exactly, on any device.
 _EXACT_RUN = 1024
+
+_FUNCTIONS: dict[str, Callable[[Tensor, float], Tensor]] = {
+    "identity": lambda x, _: x,
+    "rms_norm": lambda x, epsilon: F.rms_norm(x, x.shape[-1:], eps=epsilon),
+    "layer_norm": lambda x, epsilon: F.layer_norm(x, x.shape[-1:], eps=epsilon),
+    "silu": lambda x, _: F.silu(x),
+    "gelu": lambda x, _: F.gelu(x),
+    "gelu_tanh": lambda x, _: F.gelu(x, approximate="tanh"),
+    "relu": lambda x, _: F.relu(x),
+}
 
 
 def round_rows(x: Tensor, site: Operands) -> tuple[Tensor, Tensor]:
@@ -33,8 +44,18 @@ def integer_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.stack([(a.float() @ b.float().T).int() for a, b in runs]).sum(0, dtype=torch.int32)
 
 
-def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands) -> Tensor:
+def fused_input(x: Tensor, fused: Fused) -> Tensor:
+    """What a fused product multiplies, in float32."""
+    values = _FUNCTIONS[fused.function](x.float(), fused.epsilon)
+    values = values if fused.factor is None else values * fused.factor.float()
+    return values if fused.addend is None else values + fused.addend.float()
+
+
+def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, fused: Fused | None = None) -> Tensor:
     """`x` times the site's outputs `start` to `stop`, in the dtype of `x`. `bias` covers those outputs alone."""
+    if fused is not None:
+        product = linear(fused_input(x, fused), bias, start, stop, site)
+        return (product if fused.residual is None else product + fused.residual.float()).to(x.dtype)
     weight, scale = levels(site, lambda stored: packing.plain_rows(stored, start, stop)), site.scale[start:stop]
     with torch.autocast(x.device.type, enabled=False):
         if not site.rounds_input:

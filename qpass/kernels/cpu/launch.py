@@ -51,11 +51,13 @@ def _native(
     return address, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), (row, strip, widen, item_bytes, word_bytes)
 
 
-def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, form: str | None = None) -> Tensor:
+def linear(
+    x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, fused: object = None, form: str | None = None
+) -> Tensor:
     """The twin is `reference.linear`. `form` names an instruction set other than the best."""
     dtype = x.dtype
     if dtype not in _NATIVE_DTYPES:
-        return linear(x.float(), bias, start, stop, site, form).to(dtype)
+        return linear(x.float(), bias, start, stop, site, fused, form).to(dtype)
     if bias is not None:
         bias = (bias if bias.dtype in _NATIVE_DTYPES else bias.float()).contiguous()
     codes, scale, offset, shift, multiplier, input_scale, clip, words, block, input_bits, symmetric, bits, group = site
