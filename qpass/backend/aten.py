@@ -1,0 +1,23 @@
+"""From Dynamo's graph, which has whatever the model called, to one of ATen operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+
+def traced(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
+    """Views and writes stay as they are, in their order. Every node has its fake result in `meta["val"]`."""
+    context = torch._guards.TracingContext.get()
+    mode = context.fake_mode
+
+    def fake(tensor: Tensor) -> Tensor:
+        sizes = context.tensor_to_context.get(tensor)  # With it, the symbols are the ones that Dynamo guards.
+        return mode.from_tensor(tensor, symbolic_context=sizes, source=sizes and sizes.tensor_source)
+
+    with mode, enable_python_dispatcher():
+        return make_fx(module)(*pytree.tree_map_only(Tensor, fake, list(inputs)))
