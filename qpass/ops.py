@@ -30,6 +30,7 @@ _library.define(f"weight_rows(Tensor indices, {_SITE}) -> Tensor")
 class Kernel(NamedTuple):
     name: str
     linear: Callable[[Tensor, Tensor | None, int, int, Operands, Fused | None], Tensor]
+    weight_rows: Callable[[Tensor, int, int, Operands], Tensor] = reference.weight_rows
 
 
 def laid_out(plain: Operands) -> Operands:
@@ -58,7 +59,7 @@ def _triton_serves(device: torch.device) -> bool:
 def _native_kernel(package: str) -> Kernel:
     # Numba and Triton are slow to import, and a model needs only one of them.
     module = importlib.import_module(f"qpass.kernels.{package}")
-    return Kernel(module.NAME, module.linear)
+    return Kernel(module.NAME, module.linear, getattr(module, "weight_rows", reference.weight_rows))
 
 
 def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands) -> Tensor:
@@ -164,7 +165,10 @@ def _expert_linear_fake(x: Tensor, experts: Tensor, outputs: int, *site: Any) ->
 
 @torch.library.impl(_library, "weight_rows", "CompositeExplicitAutograd")
 def _weight_rows(indices: Tensor, start: int, stop: int, *site: Any) -> Tensor:
-    return reference.weight_rows(indices, start, stop, Operands(*site))
+    operands = Operands(*site)
+    if not 0 <= start <= stop <= operands.scale.shape[0] or indices.device != operands.codes.device:
+        raise ValueError(f"Rows {start} to {stop} do not fit the site, or the indices are not on its device")
+    return kernel_for(operands.codes).weight_rows(indices, start, stop, operands)
 
 
 @torch.library.register_fake("qpass::weight_rows")

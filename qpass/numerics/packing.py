@@ -45,7 +45,7 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
 
 
 def is_tiled(codes: Tensor) -> bool:
-    return codes.ndim == 3
+    return len(codes.shape) == 3
 
 
 def tile(plain: Tensor, step: int = STEP) -> Tensor:

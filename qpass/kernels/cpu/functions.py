@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from qpass.kernels.cpu.vectors import I32, call
+from qpass.kernels.cpu.vectors import I16, I32, call
 
 Function = Callable[[ir.IRBuilder, ir.Value], ir.Value]
 
@@ -95,6 +95,15 @@ def gelu_tanh(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
 
 def relu(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     return _where(builder, x, "<", 0, like(x, 0), x)
+
+
+def bfloat16_bits(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """The nearest bfloat16, ties to even."""
+    bits, sixteen = builder.bitcast(x, like(x, 0, I32).type), like(x, 16, I32)
+    half = builder.add(builder.and_(builder.lshr(bits, sixteen), like(x, 1, I32)), like(x, 0x7FFF, I32))
+    nearest = builder.lshr(builder.add(bits, half), sixteen)
+    kept = builder.select(builder.fcmp_ordered("==", x, x), nearest, like(x, 0x7FC0, I32))
+    return builder.trunc(kept, like(x, 0, I16).type)
 
 
 def for_numba(function: Function) -> Any:

@@ -1,4 +1,4 @@
-"""Raw memory for Numba: arrays at an address, an atomic counter, and bfloat16."""
+"""Raw memory for Numba: arrays at an address, jobs, atomic counters, and bfloat16."""
 
 from typing import Any
 
@@ -7,6 +7,11 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+
+from qpass.kernels.cpu import functions
+
+# A job's first word counts the parts claimed. This bit there ends the job, and says that an index was out of range.
+FAILED = 2**62
 
 
 @intrinsic
@@ -17,14 +22,53 @@ def _as_pointer(typing: Any, address: Any) -> Any:
     return types.voidptr(types.int64), generate
 
 
-@intrinsic
-def claim(typing: Any, counter: Any) -> Any:
-    """Add one to the int64 that `counter` points to, atomically, and return what it held."""
+def words_as(fields: Any) -> Any:
+    """For Numba code: reads a named tuple of int64 from a pointer."""
+    job = types.NamedUniTuple(types.int64, len(fields._fields), fields)
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
-        return builder.atomic_rmw("add", values[0], ir.IntType(64)(1), "monotonic")
+        return builder.load(builder.bitcast(values[0], context.get_value_type(job).as_pointer()))
 
-    return types.int64(counter), generate
+    return intrinsic(lambda typing, words: (job(words), generate))
+
+
+def add_atomically(builder: ir.IRBuilder, pointer: ir.Value, amount: ir.Value) -> ir.Value:
+    return builder.atomic_rmw("add", pointer, amount, "acq_rel")
+
+
+@intrinsic
+def add(typing: Any, words: Any, index: Any, amount: Any) -> Any:
+    """Add to `words[index]`, atomically, and return what it held."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+        return add_atomically(builder, builder.gep(values[0], [values[1]]), values[2])
+
+    return types.int64(words, types.int64, types.int64), generate
+
+
+@intrinsic
+def peek(typing: Any, words: Any, index: Any) -> Any:
+    """`words[index]`, which another thread may write."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
+        return builder.load_atomic(builder.gep(values[0], [values[1]]), "acquire", 8)
+
+    return types.int64(words, types.int64), generate
+
+
+@numba.njit(forceinline=True)
+def claim(job: Any) -> int:
+    """The number of a part that no other thread has."""
+    return add(job, 0, 1)
+
+
+def mark_failed(builder: ir.IRBuilder, job: ir.Value) -> None:
+    builder.atomic_rmw("or", job, ir.IntType(64)(FAILED), "acq_rel")
+
+
+@intrinsic
+def fail(typing: Any, job: Any) -> Any:
+    return types.void(job), lambda context, builder, signature, values: mark_failed(builder, values[0])
 
 
 @numba.njit(forceinline=True)
@@ -55,9 +99,7 @@ def read_floats(address: int, first: int, is_bfloat16: int, target: np.ndarray) 
             target[i] = source[i]
 
 
-@numba.njit(forceinline=True)
-def to_bfloat16(value: np.float32) -> np.uint16:
-    """The nearest bfloat16, ties to even, as bits."""
-    bits = np.float32(value).view(np.uint32)
-    nearest = np.uint32(bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1))) >> np.uint32(16)
-    return np.uint16(nearest) if value == value else np.uint16(0x7FC0)
+@intrinsic
+def to_bfloat16(typing: Any, value: Any) -> Any:
+    """As bits."""
+    return types.uint16(types.float32), lambda context, builder, _, values: functions.bfloat16_bits(builder, values[0])

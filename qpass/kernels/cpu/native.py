@@ -54,12 +54,25 @@ def _emit(typing: Any, name: Any, form: Any, bits: Any, word_bytes: Any, argumen
     return types.void(name, form, bits, word_bytes, arguments), generate
 
 
+def _call(builder: ir.IRBuilder, address: ir.Value, words: ir.Value) -> None:
+    builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [words.type]).as_pointer()), [words])
+
+
 @intrinsic
 def call_at(typing: Any, address: Any, arguments: Any) -> Any:
     """From Numba, call the function at `address` with a tuple of int64."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
-        words = cgutils.alloca_once_value(builder, values[1])
-        builder.call(builder.inttoptr(values[0], ir.FunctionType(ir.VoidType(), [words.type]).as_pointer()), [words])
+        _call(builder, values[0], cgutils.alloca_once_value(builder, values[1]))
 
     return types.void(types.int64, types.UniTuple(types.int64, len(arguments))), generate
+
+
+@intrinsic
+def call_with(typing: Any, address: Any, words: Any, first: Any) -> Any:
+    """Likewise, with the words from `words[first]` on, which it may change."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> None:
+        _call(builder, values[0], builder.gep(values[1], [values[2]]))
+
+    return types.void(types.int64, words, types.int64), generate

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from qpass.kernels.cpu.arrange import SUM_BYTES
-from qpass.kernels.cpu.memory import address_of, array_at, claim, floats_at, read_floats, to_bfloat16
+from qpass.kernels.cpu.fused import apply_function
+from qpass.kernels.cpu.memory import address_of, array_at, claim, floats_at, read_floats, to_bfloat16, words_as
 from qpass.kernels.cpu.native import call_at, compiled
 from qpass.kernels.cpu.rows import round_row, transform_row
 from qpass.kernels.cpu.tile import HEIGHT, STRIP
@@ -20,6 +19,8 @@ from qpass.numerics.packing import PANEL, RUN, STEP
 _BLOCK_BYTES = 192 * 1024
 # Below this many rows each, threads share the outputs instead, so that each reads only its own codes.
 _FEWEST_ROWS = 8 * HEIGHT
+# From this many rows on, narrow groups are widened to int8 before the product.
+_WORTH_WIDENING = 24
 
 
 class Job(NamedTuple):
@@ -29,10 +30,25 @@ class Job(NamedTuple):
     claimed: int
     threads: int
     x: int
-    out: int
-    is_bfloat16: int
+    is_bfloat16: int  # `out` too.
+    x_stride: int  # From one row to the next, in elements.
     bias: int
     bias_is_bfloat16: int
+    out: int
+    rows: int
+    width: int
+    start: int
+    stop: int
+    factor: int
+    factor_is_bfloat16: int
+    factor_stride: int
+    addend: int
+    addend_is_bfloat16: int
+    residual: int
+    residual_is_bfloat16: int
+    residual_stride: int
+    function: int
+    epsilon: int  # The bits of a float32.
     codes: int
     scale: int
     offset: int
@@ -46,26 +62,17 @@ class Job(NamedTuple):
     input_symmetric: int
     bits: int
     group_size: int
-    rows: int
-    width: int
     steps: int
-    start: int
-    stop: int
     arrange_row: int
     multiply_strip: int
-    widen_panel: int  # With this, `multiply_strip` is the one for int8 codes.
+    widen_panel: int  # Zero where widening does not pay. The next two are for the int8 codes that it gives.
+    arrange_widened: int
+    multiply_widened: int
     activation_bytes: int
     word_bytes: int
 
 
-@intrinsic
-def _read_job(typing: Any, words: Any) -> Any:
-    job = types.NamedUniTuple(types.int64, len(Job._fields), Job)
-
-    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        return builder.load(builder.bitcast(values[0], context.get_value_type(job).as_pointer()))
-
-    return job(words), generate
+_read_job = words_as(Job)
 
 
 @numba.njit(forceinline=True)
@@ -86,9 +93,18 @@ def _split(job: Job, row_bytes: int, strips: int) -> tuple[int, int]:
 
 
 @numba.njit(forceinline=True, error_model="numpy")
-def _prepare_row(job: Job, row: int, values: np.ndarray) -> np.float32:
+def _prepare_row(job: Job, row: int, values: np.ndarray, spare: np.ndarray) -> np.float32:
     """Fill `values` with a row, transformed and perhaps rounded, and return its scale."""
-    read_floats(job.x, row * job.width, job.is_bfloat16, values[: job.width])
+    read_floats(job.x, row * job.x_stride, job.is_bfloat16, values[: job.width])
+    apply_function(values[: job.width], job.function, np.int32(job.epsilon).view(np.float32))
+    if job.factor:
+        read_floats(job.factor, row * job.factor_stride, job.factor_is_bfloat16, spare[: job.width])
+        for i in range(job.width):
+            values[i] *= spare[i]
+    if job.addend:
+        read_floats(job.addend, 0, job.addend_is_bfloat16, spare[: job.width])
+        for i in range(job.width):
+            values[i] += spare[i]
     shift = floats_at(job.shift, 0, job.width if job.shift else 0)
     transform_row(values, shift, floats_at(job.multiplier, 0, job.width), job.block)
     if not job.input_bits:
@@ -109,22 +125,30 @@ def _read_bias(job: Job, left: int, bias: np.ndarray) -> None:
 
 
 @numba.njit(forceinline=True, error_model="numpy")
-def _write_outputs(
-    job: Job, position: int, totals: np.ndarray, row_scale: np.float32, scale: np.ndarray, bias: np.ndarray
-) -> None:
+def _write_outputs(job: Job, row: int, column: int, values: np.ndarray, spare: np.ndarray) -> None:
+    """Add the residual to `values`, and store them."""
+    if job.residual:
+        read_floats(job.residual, row * job.residual_stride + column, job.residual_is_bfloat16, spare[: len(values)])
+        for i in range(len(values)):
+            values[i] += spare[i]
+    position = row * (job.stop - job.start) + column
     if job.is_bfloat16:
-        halves = array_at(job.out + 2 * position, len(scale), np.uint16)
-        for i in range(len(scale)):
-            halves[i] = to_bfloat16(totals[i] * (row_scale * scale[i]) + bias[i])
+        halves = array_at(job.out + 2 * position, len(values), np.uint16)
+        for i in range(len(values)):
+            halves[i] = to_bfloat16(values[i])
     else:
-        floats = floats_at(job.out, position, len(scale))
-        for i in range(len(scale)):
-            floats[i] = totals[i] * (row_scale * scale[i]) + bias[i]
+        floats = floats_at(job.out, position, len(values))
+        for i in range(len(values)):
+            floats[i] = values[i]
 
 
 def _work(words: Any) -> None:
     job = _read_job(words)
-    length, outputs = job.steps * STEP * 8 // job.bits, job.stop - job.start
+    if not job.rows or job.start == job.stop:
+        return
+    length, widens = job.steps * STEP * 8 // job.bits, job.widen_panel != 0 and job.rows >= _WORTH_WIDENING
+    arrange_row = job.arrange_widened if widens else job.arrange_row
+    multiply_strip = job.multiply_widened if widens else job.multiply_strip
     groups = _ceil_div(length, job.group_size) if job.words else 0
     panel_codes, panel_words = job.steps * LINE, PANEL * groups * job.word_bytes
     row_bytes = length * job.activation_bytes + _ceil_div(length, 2 * RUN) * 2 * SUM_BYTES
@@ -135,7 +159,8 @@ def _work(words: Any) -> None:
 
     values, row_scales = np.empty(length, np.float32), np.empty(block_rows, np.float32)
     activations = np.empty((block_rows, row_bytes), np.uint8)
-    scratch = np.empty(STRIP * length + LINE if job.widen_panel else 0, np.int8)
+    scratch = np.empty(STRIP * length + LINE if widens else 0, np.int8)
+    spare = np.empty(max(length, STRIP), np.float32)
     totals, bias = np.empty((HEIGHT, STRIP), np.float32), np.zeros(STRIP, np.float32)
 
     prepared, part = -1, claim(words)
@@ -143,17 +168,17 @@ def _work(words: Any) -> None:
         top, first_strip = part // chunks * block_rows, part % chunks * chunk_strips
         rows = min(block_rows, job.rows - top)
         for row in range(rows if top != prepared else 0):
-            row_scales[row] = _prepare_row(job, top + row, values)
+            row_scales[row] = _prepare_row(job, top + row, values, spare)
             first = row - row % HEIGHT
             tile, height = address_of(activations) + first * row_bytes, min(HEIGHT, rows - first)
-            call_at(job.arrange_row, (address_of(values), tile, row - first, height, length))
+            call_at(arrange_row, (address_of(values), tile, row - first, height, length))
         prepared = top
 
         for strip in range(first_strip, min(strips, first_strip + chunk_strips)):
             panel = first_panel + strip * (STRIP // PANEL)
             panels = min(STRIP // PANEL, last_panel - panel)
             codes, group_words = job.codes + panel * panel_codes, job.words + panel * panel_words
-            if job.widen_panel:
+            if widens:
                 levels = _ceil_div(address_of(scratch), LINE) * LINE
                 for i in range(panels):
                     source = codes + i * panel_codes, group_words + i * panel_words
@@ -165,10 +190,12 @@ def _work(words: Any) -> None:
             for row in range(0, rows, HEIGHT):
                 tile, height = address_of(activations) + row * row_bytes, min(HEIGHT, rows - row)
                 arguments = tile, codes, group_words, address_of(totals), height, panels, length, groups, job.group_size
-                call_at(job.multiply_strip, arguments)
+                call_at(multiply_strip, arguments)
                 for i in range(height):
-                    position = (top + row + i) * outputs + left - job.start
-                    _write_outputs(job, position, totals[i, left - panel * PANEL :], row_scales[row + i], scale, bias)
+                    results, row_scale = totals[i, left - panel * PANEL : right - panel * PANEL], row_scales[row + i]
+                    for j in range(len(results)):
+                        results[j] = results[j] * (row_scale * scale[j]) + bias[j]
+                    _write_outputs(job, top + row + i, left - job.start, results, spare)
         part = claim(words)
 
 

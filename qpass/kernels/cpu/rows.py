@@ -43,9 +43,14 @@ def transform_row(values: np.ndarray, shift: np.ndarray, multiplier: np.ndarray,
     padding = values[len(multiplier) :]
     for i in range(len(padding)):
         padding[i] = 0
+    rotate_row(values, len(multiplier), block)
+
+
+@numba.njit(error_model="numpy")
+def rotate_row(values: np.ndarray, width: int, block: int) -> None:
     if block == 1:
         return
-    for first in range(0, len(multiplier), block):
+    for first in range(0, width, block):
         if block == 128:
             _hadamard_block(values, first, 128)
         elif block == 64:
