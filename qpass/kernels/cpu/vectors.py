@@ -1,6 +1,6 @@
 """Shorthands for LLVM's vector IR."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -75,3 +75,20 @@ def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
 def pin(builder: ir.IRBuilder, value: ir.Value, register: str) -> ir.Value:
     """No instruction, but the value is in that class of register here, and LLVM can neither move nor see through it."""
     return builder.asm(ir.FunctionType(value.type, [value.type]), "", f"={register},0", [value], True)
+
+
+def for_steps(builder: ir.IRBuilder, count: ir.Value, steps: Iterable[int]) -> Iterator[tuple[ir.Value, int]]:
+    """A loop for each of the falling `steps`, over what those before it left of `count`. Gives its index and step."""
+    first = I64(0)
+    for step in steps:
+        end = builder.sub(count, builder.urem(builder.sub(count, first), I64(step)))
+        with cgutils.for_range_slice(builder, first, end, I64(step)) as (index, _):
+            yield index, step
+        first = end
+
+
+def for_cases(builder: ir.IRBuilder, value: ir.Value, cases: Iterable[int]) -> Iterator[int]:
+    """A branch for each of the values that `value` may have."""
+    for case in cases:
+        with builder.if_then(builder.icmp_signed("==", value, I64(case))):
+            yield case
