@@ -39,8 +39,15 @@ class PackedStore(nn.Module):
         super().__setstate__(state)
 
     def operands(self) -> Operands:
-        # Straight from the dict, as attribute access on a module is slow, and this runs on every call.
-        return Operands(*self._buffers.values(), *self.form)  # type: ignore[arg-type, call-arg]
+        # This runs on every call, and attribute access on a module is slow. By key, since Dynamo's guards skip a dict
+        # that has not changed only if its order did not matter.
+        held: Any = self._buffers
+        # fmt: off
+        return Operands(
+            held["codes"], held["scale"], held["offset"], held["shift"], held["multiplier"],
+            held["input_scale"], held["input_clip"], held["groups"], *self.form,
+        )
+        # fmt: on
 
     def extra_repr(self) -> str:
         bits = 32 if self.codes.is_floating_point() else self.operands().bits

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qpass.kernels import reference
 from qpass.kernels.cpu import isa, lookup, product, threads
-from qpass.kernels.cpu.memory import FAILED
+from qpass.kernels.cpu.memory import THREADS
 from qpass.kernels.cpu.native import routine
 from qpass.kernels.cpu.unpack import Reader
 from qpass.kernels.cpu.vectors import size_of
@@ -128,6 +128,6 @@ def weight_rows(indices: Tensor, start: int, stop: int, site: Operands) -> Tenso
     count = threads.available() if out.numel() >= WORTH_THREADS else 1
     job = array.array("q", (0, count, *lookup_words(indices, out, indices.numel(), start, stop, site)))
     threads.run(lookup.worker(), job.buffer_info()[0], count)
-    if job[0] >= FAILED:
+    if not job[THREADS]:
         raise IndexError(f"An index is out of range for a table of {stop - start} rows")
     return out

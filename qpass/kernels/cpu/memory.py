@@ -9,9 +9,11 @@ from numba import types
 from numba.extending import intrinsic
 
 from qpass.kernels.cpu import functions
+from qpass.kernels.cpu.vectors import I64
 
-# A job's first word counts the parts claimed. This bit there ends the job, and says that an index was out of range.
-FAILED = 2**62
+# Every job begins with these words: a count of the parts claimed, and the threads. A job that meets an index out of
+# range clears the second.
+CLAIMED, THREADS = range(2)
 
 
 @intrinsic
@@ -59,11 +61,11 @@ def peek(typing: Any, words: Any, index: Any) -> Any:
 @numba.njit(forceinline=True)
 def claim(job: Any) -> int:
     """The number of a part that no other thread has."""
-    return add(job, 0, 1)
+    return add(job, CLAIMED, 1)
 
 
 def mark_failed(builder: ir.IRBuilder, job: ir.Value) -> None:
-    builder.atomic_rmw("or", job, ir.IntType(64)(FAILED), "acq_rel")
+    builder.store_atomic(I64(0), builder.gep(job, [I64(THREADS)]), "release", 8)
 
 
 @intrinsic

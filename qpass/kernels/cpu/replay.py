@@ -9,7 +9,7 @@ from typing import Any
 
 import numba
 
-from qpass.kernels.cpu.memory import FAILED, add, peek
+from qpass.kernels.cpu.memory import THREADS, add, peek
 from qpass.kernels.cpu.native import call_at, call_with, compiled
 
 # The words before the first step.
@@ -23,7 +23,7 @@ _PATIENCE = 2**14
 @numba.njit(forceinline=True)
 def _run_step(words: Any, at: int) -> bool:
     call_with(words[at + WORKER], words, at + JOB)
-    if peek(words, at + JOB) >= FAILED:
+    if not peek(words, at + JOB + THREADS):
         words[FAILED_AT] = at
         return False
     return True
