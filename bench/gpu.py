@@ -65,7 +65,7 @@ def copies_for(tensor: Tensor, cache_bytes: int) -> int:
 
 def time_site(x: Tensor, sites: Sequence[Operands], tile: Tile | None) -> float:
     outputs = len(sites[0].scale)
-    time, result = microseconds([functools.partial(linear, x, None, 0, outputs, site, tile) for site in sites])
+    time, result = microseconds([functools.partial(linear, x, None, 0, outputs, site, None, tile) for site in sites])
     if not agrees(result, reference.linear(x, None, 0, outputs, sites[0])):
         sys.exit(f"The kernel differs from its twin at {len(x)} x {x.shape[1]} -> {outputs}.")
     return time

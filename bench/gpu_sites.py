@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qpass.kernels.operands import Operands
+from qpass.kernels.operands import Fused, Operands
 from qpass.numerics import groups, hadamard, packing
 
 # The group size, or 0 for int8 codes; the bits of activations; and whether the input is centred.
@@ -48,6 +48,18 @@ def _random_groups(outputs: int, stored: int, group_size: int) -> tuple[Tensor, 
 
 def random_rows(rows: int, width: int, dtype: torch.dtype) -> Tensor:
     return (torch.randn(rows, width) * 32).round().div(16).to(dtype)
+
+
+def random_fused(function: str, rows: int, outputs: int, width: int, dtype: torch.dtype) -> tuple[Tensor, Fused]:
+    """An input and what models fuse with it: a norm's vectors, or the other half of one product; and a residual."""
+    x, gate = random_rows(rows, 2 * width, dtype).chunk(2, -1)
+    residual = random_rows(rows, outputs, dtype)
+    if function == "identity":
+        return x, Fused(residual=residual)
+    if not function.endswith("norm"):
+        return x, Fused(gate, None, residual, function)
+    gain, addend = torch.randn(2, width).to(dtype)
+    return x, Fused(gain, addend if function == "layer_norm" else None, residual, function, 0.01)
 
 
 def copied(site: Operands, device: torch.device) -> Operands:

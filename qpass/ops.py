@@ -23,7 +23,10 @@ _library = torch.library.Library("qpass", "DEF")
 _library.define(f"linear(Tensor x, Tensor? bias, {_SITE}) -> Tensor")
 _FUSED = "Tensor? factor, Tensor? addend, Tensor? residual, str function, float epsilon"
 _library.define(f"fused_linear(Tensor x, Tensor? bias, {_FUSED}, {_SITE}) -> Tensor")
-_library.define(f"expert_linear(Tensor x, Tensor experts, int outputs, {_SITE}) -> Tensor")
+_library.define(
+    f"expert_linear(Tensor x, Tensor experts, int outputs, {_SITE}) -> Tensor",
+    tags=(torch.Tag.cudagraph_unsafe,),  # It reads `experts` on the host.
+)
 _library.define(f"weight_rows(Tensor indices, {_SITE}) -> Tensor")
 
 

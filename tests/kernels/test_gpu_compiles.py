@@ -18,18 +18,23 @@ from triton.compiler import ASTSource, make_backend  # noqa: E402
 from triton.experimental.gluon._runtime import GluonASTSource  # noqa: E402
 from triton.runtime.jit import create_function_from_signature  # noqa: E402
 
-from bench.gpu_sites import random_site  # noqa: E402
+from bench.gpu_sites import random_fused, random_site  # noqa: E402
 from qpass.kernels.gpu import launch, tiles  # noqa: E402
+from qpass.kernels.operands import Fused  # noqa: E402
 from qpass.numerics import groups  # noqa: E402
 
 RTX_3090 = tiles.Chip(86, 82, 99 * 1024)
 CHIPS = {chip.capability: chip for chip in (tiles.A100, tiles.H100, RTX_3090)}
 
 
-def launches_for(chip, site, rows, outputs, dtype=torch.bfloat16):
+def launches_for(chip, site, rows, outputs, dtype=torch.bfloat16, function=None):
     """The compiler reads no tensor, so these have one row of memory."""
     x, out = torch.empty(len(site.multiplier), dtype=dtype).expand(rows, -1), torch.empty(outputs, dtype=dtype)
-    return list(launch.launches(x, out, 0, outputs, site, out, chip, None))
+    fused = function and random_fused(function, 1, outputs, x.shape[1], dtype)[1]
+    if fused:
+        parts = [part if part is None or part.ndim == 1 else part.expand(rows, -1) for part in fused[:3]]
+        fused = Fused(*parts, *fused[3:])
+    return list(launch.launches(x, out, 0, outputs, site, fused, out, chip, None))
 
 
 def every_launch(chip):
@@ -57,6 +62,20 @@ def every_launch(chip):
         yield from ((call, False) for call in launches_for(chip, *problem))
 
 
+def fused_launches(chip):
+    """Like `every_launch`. Each function, and the residual in each kind of product."""
+    if chip is RTX_3090:  # Wide gated rows fill its shared memory.
+        yield launches_for(chip, random_site("w8a8", 1, 14336), 4096, 4096, torch.float32, "silu")[0], False
+        return
+    site, wide = random_site("w4a8", 1, 4096), random_site("w8a8", 1, 14336)
+    yield from ((call, True) for call in launches_for(chip, site, 1, 4096, function="rms_norm"))
+    yield from ((call, True) for call in launches_for(chip, wide, 16, 1024, function="silu"))
+    rows, product = launches_for(chip, wide, 4096, 4096, function="gelu_tanh")
+    yield from ((rows, True), (product, False))  # Hopper's spills, but only after its last multiplication.
+    for function, width in (("layer_norm", 18_000), ("gelu", 96)) if chip is tiles.H100 else [("relu", 96)]:
+        yield launches_for(chip, random_site("w8a16", 1, width), 2, 16, function=function)[0], False
+
+
 def source_of(call, target):
     """Specialized by the very code that a launch runs."""
     backend, kernel = make_backend(target), call.kernel
@@ -75,7 +94,7 @@ def spilled_bytes(cubin):
 def compile_all():
     for chip in CHIPS.values():
         target, seen = GPUTarget("cuda", chip.capability, 32), set()
-        for call, is_fast in every_launch(chip):
+        for call, is_fast in (*every_launch(chip), *fused_launches(chip)):
             source = source_of(call, target)
             if source.hash() in seen:
                 continue
@@ -88,6 +107,7 @@ def compile_all():
                 "label": f"sm_{chip.capability} {kernel.name} {first.dtype} {sizes}",
                 "capability": chip.capability,
                 "is_fast": is_fast,
+                "has_sigmoid": any(part in ("silu", "gelu_tanh") for part in call.arguments if isinstance(part, str)),
                 "integer": first.dtype == torch.int8,
                 "overlaps": call.overlaps,
                 "shared": kernel.metadata.shared,
@@ -163,7 +183,7 @@ def test_every_configuration_compiles_as_intended(compiled):
         if kernel["is_fast"] and kernel["name"].endswith("gemm"):
             check_tensor_cores(kernel)
             check_levels_stay_in_registers(kernel)
-        if kernel["name"] == "prepare_rows":
+        if kernel["name"] == "prepare_rows" and not kernel["has_sigmoid"]:
             assert not re.search(r"(div|rcp)\.(full|approx)", kernel["ptx"]), kernel["label"]
 
 

@@ -24,7 +24,7 @@ def exact_site(name, outputs, width):
 def assert_equals_twin(name, rows, outputs, width, tile=None, dtype=torch.float32):
     x, site = random_rows(rows, width, dtype), exact_site(name, outputs + 10, width)
     bias = torch.randn(outputs).to(dtype)
-    result = gpu.linear(x.to(DEVICE), bias.to(DEVICE), 7, 7 + outputs, copied(site, DEVICE), tile).cpu()
+    result = gpu.linear(x.to(DEVICE), bias.to(DEVICE), 7, 7 + outputs, copied(site, DEVICE), tile=tile).cpu()
     expected = reference.linear(x, bias, 7, 7 + outputs, site)
     assert torch.equal(result, expected) if site.rounds_input else agrees(result, expected)
 
@@ -67,7 +67,7 @@ def test_the_persistent_product(name, rows, outputs, width):
 
 def test_widened_codes_hold_the_twins_levels_in_the_order_of_prepared_rows():
     x, site = random_rows(3, 1100, torch.float32), exact_site("w4a8", 30, 1100)
-    arguments = x.to(DEVICE), None, 7, 27, copied(site, DEVICE), x.new_empty(3, 20), tiles.A100, tiles.PERSISTENT
+    arguments = x.to(DEVICE), None, 7, 27, copied(site, DEVICE), None, x.new_empty(3, 20), tiles.A100, tiles.PERSISTENT
     *first, product = launch.launches(*arguments)
     for call in first:
         call.kernel[call.grid](*call.arguments, **call.options)

@@ -13,6 +13,9 @@ def outputs_for(
     scale: tl.tensor,
     offset: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
+    residual_row_stride: tl.tensor,
+    residual_column_stride: tl.tensor,
     rows: tl.tensor,
     start: tl.tensor,
     outputs: tl.tensor,
@@ -28,4 +31,7 @@ def outputs_for(
         product += added
     elif bias is not None:
         product += tl.load(bias + column, has_column).to(tl.float32)
+    if residual is not None:
+        places = residual + row.to(tl.int64) * residual_row_stride + column.to(tl.int64) * residual_column_stride
+        product += tl.load(places, (row < rows) & has_column).to(tl.float32)
     return product

@@ -118,6 +118,9 @@ def gemm(
     scale: tl.tensor,
     offset: tl.tensor,
     bias: tl.tensor,
+    residual: tl.tensor,
+    residual_row_stride: tl.tensor,
+    residual_column_stride: tl.tensor,
     rows: tl.tensor,
     start: tl.tensor,
     outputs: tl.tensor,
@@ -179,4 +182,19 @@ def gemm(
     place = row * outputs + column
     if SPLITS > 1:
         sums, inside = _join_splits(sums, partial_sums + place, rows.to(tl.int64) * outputs, inside, arrivals, SPLITS)
-    tl.store(out + place, outputs_for(sums, row, column, row_scale, scale, offset, bias, rows, start, outputs), inside)
+    result = outputs_for(
+        sums,
+        row,
+        column,
+        row_scale,
+        scale,
+        offset,
+        bias,
+        residual,
+        residual_row_stride,
+        residual_column_stride,
+        rows,
+        start,
+        outputs,
+    )
+    tl.store(out + place, result, inside)

@@ -54,6 +54,9 @@ def persistent_gemm(
     scale: gl.tensor,
     offset: gl.tensor,
     bias: gl.tensor,
+    residual: gl.tensor,
+    residual_row_stride: gl.tensor,
+    residual_column_stride: gl.tensor,
     rows: gl.tensor,
     start: gl.tensor,
     outputs: gl.tensor,
@@ -94,7 +97,21 @@ def persistent_gemm(
 
         row_tile, column_tile = tile_position(tile, row_tiles, column_tiles)
         row, column = _indices(row_tile, ROWS, column_tile, OUTPUTS, SUMS)
-        result = outputs_for(sums, row, column, row_scale, scale, offset, bias, rows, start, outputs)
+        result = outputs_for(
+            sums,
+            row,
+            column,
+            row_scale,
+            scale,
+            offset,
+            bias,
+            residual,
+            residual_row_stride,
+            residual_column_stride,
+            rows,
+            start,
+            outputs,
+        )
         lines = gl.convert_layout(result.to(out.dtype.element_ty), LINES)
         row, column = _indices(row_tile, ROWS, column_tile, OUTPUTS, LINES)
         gl.store(out + row.to(gl.int64) * outputs + column, lines, (row < rows) & (column < outputs))

@@ -11,13 +11,13 @@ from qpass.kernels.gpu import hopper, levels, tiles
 from qpass.kernels.gpu.gemm import gemm
 from qpass.kernels.gpu.rows import prepare_rows
 from qpass.kernels.gpu.tiles import Chip, Tile
-from qpass.kernels.operands import Operands
+from qpass.kernels.operands import Fused, Operands
 from qpass.numerics import packing
 
 # A program of the prologue holds this many activations: several rows if they are narrow, part of one if it is wide.
 _FEWEST_HELD, _MOST_HELD = 4096, 16384
 _HELD_BY_WARP = 1024
-_MOST_TURNS = 8
+_MOST_TURNS, _MOST_TURNS_IN_FLIGHT = 8, 3
 # A product of up to this many rows fetches up to this many bytes of codes while the prologue runs.
 _MOST_PREFETCHING_ROWS, _PREFETCHED_BYTES = 256, 16 * 2**20
 _WIDENED_OUTPUTS, _WIDENED_DEPTH = 8, 1024
@@ -48,18 +48,29 @@ class _Epilogue(NamedTuple):
     scale: Tensor
     offset: Tensor | None
     bias: Tensor | None
+    residual: Tensor | None
+    residual_row_stride: int | None
+    residual_column_stride: int | None
     rows: int
     start: int
     outputs: int
 
 
-def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, tile: Tile | None = None) -> Tensor:
+def linear(
+    x: Tensor,
+    bias: Tensor | None,
+    start: int,
+    stop: int,
+    site: Operands,
+    fused: Fused | None = None,
+    tile: Tile | None = None,
+) -> Tensor:
     """The twin is `reference.linear`. `tile` overrides the table's choice."""
     out = x.new_empty((*x.shape[:-1], stop - start))
     if out.numel():
         with torch.cuda.device_of(x):
             matrix, chip = x.reshape(-1, x.shape[-1]), tiles.chip_of(x.device)
-            for launch in launches(matrix, bias, start, stop, site, out, chip, tile):
+            for launch in launches(matrix, bias, start, stop, site, fused, out, chip, tile):
                 launch.kernel[launch.grid](*launch.arguments, **launch.options)
     return out
 
@@ -72,40 +83,66 @@ def prepared_dtype(dtype: torch.dtype, rounds_input: bool) -> torch.dtype:
 
 
 def launches(
-    x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands, out: Tensor, chip: Chip, tile: Tile | None
+    x: Tensor,
+    bias: Tensor | None,
+    start: int,
+    stop: int,
+    site: Operands,
+    fused: Fused | None,
+    out: Tensor,
+    chip: Chip,
+    tile: Tile | None,
 ) -> Iterator[Launch]:
     """The launches that fill `out` from a matrix `x`, in order."""
-    rows, width = x.shape
+    (rows, width), fused = x.shape, fused or Fused()
+    residual = _with_strides(fused.residual)
     dtype = prepared_dtype(x.dtype, site.rounds_input)
     tile = tile or tiles.choose(rows, stop - start, site, dtype, chip)
     prepared = x.new_empty((rows, packing.padded(width, levels.SHUFFLED)), dtype=dtype)
     row_scale = x.new_empty(rows, dtype=torch.float32)
     arrivals = x.new_empty(tiles.MOST_SPLIT_TILES, dtype=torch.int32) if tile.splits > 1 else None
-    yield _prologue(x, site, prepared, row_scale, arrivals, chip)
+    yield _prologue(x, fused, site, prepared, row_scale, arrivals, chip)
 
     if site.codes.data_ptr() % 16:  # A view into some larger buffer, which the wide loads could not read.
         site = site._replace(codes=site.codes.clone())
-    bias = None if bias is None else bias.contiguous()
-    epilogue = _Epilogue(out, row_scale, site.scale, site.offset, bias, rows, start, stop - start)
+    epilogue = _Epilogue(out, row_scale, site.scale, site.offset, _dense(bias), *residual, rows, start, stop - start)
     if tile.persistent:
         yield from _persistent_product(prepared, site, epilogue, tile, chip)
     else:
         yield _product(prepared, site, arrivals, epilogue, tile, chip)
 
 
+def _dense(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.contiguous()
+
+
+def _with_strides(tensor: Tensor | None) -> tuple[Tensor | None, int | None, int | None]:
+    """As a matrix, which is a view wherever its rows are evenly spaced."""
+    if tensor is None:
+        return None, None, None
+    matrix = tensor.reshape(-1, tensor.shape[-1])
+    return matrix, matrix.stride(0), matrix.stride(1)
+
+
 def _prologue(
-    x: Tensor, site: Operands, prepared: Tensor, row_scale: Tensor, arrivals: Tensor | None, chip: Chip
+    x: Tensor, fused: Fused, site: Operands, prepared: Tensor, row_scale: Tensor, arrivals: Tensor | None, chip: Chip
 ) -> Launch:
     (rows, width), padded = x.shape, prepared.shape[1]
     chunk = min(1 << (padded - 1).bit_length(), _MOST_HELD)
     held = max(chunk, _FEWEST_HELD)
     # A multiprocessor has registers for `_MOST_HELD`. Beyond that, taking turns saves reading the vectors again.
     turns = min(1 << (rows * chunk // (chip.multiprocessors * _MOST_HELD)).bit_length(), _MOST_TURNS)
-    inputs = (x, *x.stride(), site.shift, site.multiplier, site.input_scale, site.input_clip)
+    gate, gain = (None, fused.factor) if fused.factor is None or fused.factor.ndim == 1 else (fused.factor, None)
+    # Turns wait in shared memory, beside the one that is being put in order.
+    turn_bytes = held * (x.itemsize + (0 if gate is None else gate.itemsize))
+    in_flight = min(1 + (chip.shared_bytes - held * prepared.itemsize) // turn_bytes, _MOST_TURNS_IN_FLIGHT)
+    source = (*_with_strides(x), *_with_strides(gate), _dense(gain), _dense(fused.addend), float(fused.epsilon))
+    inputs = (*source, site.shift, site.multiplier, site.input_scale, site.input_clip)
     is_symmetric = site.input_symmetric or not site.rounds_input
     form = (width, padded, site.block.bit_length() - 1, site.input_bits, is_symmetric, tiles.has_nibbles(site))
     overlaps = chip.overlaps_launches
-    arguments = (*inputs, prepared, row_scale, arrivals, rows, *form, held // chunk, turns, chunk, overlaps)
+    sizes = (held // chunk, turns, in_flight, chunk, overlaps)
+    arguments = (*inputs, prepared, row_scale, arrivals, rows, fused.function, *form, *sizes)
     return Launch(prepare_rows, (-(-rows * chunk // (held * turns)),), arguments, held // _HELD_BY_WARP, 1, overlaps)
 
 

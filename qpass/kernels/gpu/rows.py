@@ -1,4 +1,4 @@
-"""The prologue: shift, scale, rotate and round rows of activations.
+"""The prologue: apply a fused norm or activation, then shift, scale, rotate and round rows of activations.
 
 Values are held as `[4, rows, channels / 4]`, where the first axis counts the runs of each 128 channels. Triton then
 gives a thread 8 channels of each of four runs, so that five of the Hadamard's seven stages stay within a thread, and
@@ -8,7 +8,7 @@ so does `in_operand_order`.
 import triton
 import triton.language as tl
 
-from qpass.kernels.gpu import ptx
+from qpass.kernels.gpu import functions, ptx
 from qpass.kernels.gpu.levels import in_operand_order
 from qpass.kernels.gpu.tiles import MOST_SPLIT_TILES
 from qpass.numerics import int8
@@ -37,24 +37,23 @@ def _butterflies(values: tl.tensor, DISTANCE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load_vectors(
-    shift: tl.tensor, multiplier: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr
+    gain: tl.tensor, addend: tl.tensor, shift: tl.tensor, multiplier: tl.tensor, channel: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """What to take off each channel, and what to multiply it by. Four vectors would not fit the registers."""
     shifts = 0.0 if shift is None else tl.load(shift + channel, channel < WIDTH, 0.0)
-    return shifts, tl.load(multiplier + channel, channel < WIDTH, 0.0)
+    multipliers = tl.load(multiplier + channel, channel < WIDTH, 0.0)
+    if addend is not None:
+        shifts -= functions.load_channels(addend, 1, channel, WIDTH)
+    if gain is not None:  # Then the shift comes second, since a gain may be zero.
+        shifts *= multipliers
+        multipliers *= functions.load_channels(gain, 1, channel, WIDTH)
+    return shifts, multipliers
 
 
 @triton.jit
-def _transformed(
-    x_rows: tl.tensor,
-    channel_stride: tl.tensor,
-    vectors: tl.tuple,
-    channel: tl.tensor,
-    WIDTH: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> tl.tensor:
+def _transformed(values: tl.tensor, vectors: tl.tuple, HAS_GAIN: tl.constexpr, STAGES: tl.constexpr) -> tl.tensor:
     """`Transform.of_input` for some channels of some rows."""
-    values = tl.load(x_rows + channel.to(tl.int64) * channel_stride, channel < WIDTH, 0.0).to(tl.float32)
-    values = (values - vectors[0]) * vectors[1]
+    values = values * vectors[1] - vectors[0] if HAS_GAIN else (values - vectors[0]) * vectors[1]
     for stage in tl.static_range(STAGES):
         values = _butterflies(values, 1 << stage if stage < 5 else (values.numel // 4) << (stage - 5))
     return values
@@ -122,6 +121,12 @@ def prepare_rows(
     x: tl.tensor,
     row_stride: tl.tensor,
     channel_stride: tl.tensor,
+    gate: tl.tensor,
+    gate_row_stride: tl.tensor,
+    gate_channel_stride: tl.tensor,
+    gain: tl.tensor,
+    addend: tl.tensor,
+    epsilon: tl.tensor,
     shift: tl.tensor,
     multiplier: tl.tensor,
     input_scale: tl.tensor,
@@ -130,6 +135,7 @@ def prepare_rows(
     row_scale: tl.tensor,
     arrivals: tl.tensor,
     rows: tl.tensor,
+    FUNCTION: tl.constexpr,
     WIDTH: tl.constexpr,
     PREPARED: tl.constexpr,
     STAGES: tl.constexpr,
@@ -138,13 +144,15 @@ def prepare_rows(
     SHUFFLES: tl.constexpr,
     ROWS: tl.constexpr,
     TURNS: tl.constexpr,
+    IN_FLIGHT: tl.constexpr,
     CHUNK: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """Fill `prepared` and `row_scale`, whose product is the transformed `x`. The twin is `reference.round_rows`.
 
     The Hadamard block is `2 ** STAGES`. Rows stay float where `BITS` is 0. A program takes `ROWS` rows at each of its
-    `TURNS`. It also clears the `arrivals` of a split product.
+    `TURNS`, and loads for `IN_FLIGHT` of them at once. It also clears the `arrivals` of a split product. A fused factor
+    is the `gate` if it is a matrix, and otherwise the `gain`.
     """
     ptx.let_next_start(OVERLAPS)
     if OVERLAPS and TURNS == 1:
@@ -152,6 +160,10 @@ def prepare_rows(
         ptx.prefetch(multiplier + sector)
         if shift is not None:
             ptx.prefetch(shift + sector)
+        if gain is not None:
+            ptx.prefetch(gain + sector)
+        if addend is not None:
+            ptx.prefetch(addend + sector)
     ptx.wait_for_previous(OVERLAPS)
     if arrivals is not None:
         tl.store(arrivals + tl.arange(0, _COUNTERS), 0, tl.program_id(0) == 0)
@@ -159,17 +171,23 @@ def prepare_rows(
     place = tl.arange(0, CHUNK // 4)[None, None, :]
     first_run = tl.max_contiguous(tl.multiple_of(place // 32 * 128 + place % 32, (1, 1, 8)), (1, 1, 8))
     lane = first_run + tl.arange(0, 4)[:, None, None] * 32
-    vectors = _load_vectors(shift, multiplier, lane, WIDTH)
-    for turn in tl.range(TURNS, num_stages=3):
+    vectors = _load_vectors(gain, addend, shift, multiplier, lane, WIDTH)
+    for turn in tl.range(TURNS, num_stages=IN_FLIGHT):
         row = (tl.program_id(0).to(tl.int64) * TURNS + turn) * ROWS + tl.arange(0, ROWS)[:, None]
-        x_rows = x + tl.minimum(row, rows - 1)[None, :, :] * row_stride
+        read = tl.minimum(row, rows - 1)[None, :, :]
+        x_rows = x + read * row_stride
+        gate_rows = None if gate is None else gate + read * gate_row_stride
+        norm = functions.statistics(x_rows, channel_stride, lane, epsilon, WIDTH, FUNCTION)
         above = tl.zeros((1, ROWS, 1), tl.int32)
         below = above
         values = tl.zeros((4, ROWS, CHUNK // 4), tl.float32)
         for first in range(0, PREPARED, CHUNK):
             if PREPARED > CHUNK:  # Otherwise they stay in registers from row to row.
-                vectors = _load_vectors(shift, multiplier, first + lane, WIDTH)
-            values = _transformed(x_rows, channel_stride, vectors, first + lane, WIDTH, STAGES)
+                vectors = _load_vectors(gain, addend, shift, multiplier, first + lane, WIDTH)
+            values = functions.load(
+                x_rows, channel_stride, gate_rows, gate_channel_stride, norm, first + lane, WIDTH, FUNCTION
+            )
+            values = _transformed(values, vectors, gain is not None, STAGES)
             above, below = _extend(above, below, values, SYMMETRIC)
         if BITS:
             scale, lowest, highest = _grid(above, below, input_scale, input_clip, BITS, SYMMETRIC)
@@ -179,8 +197,11 @@ def prepare_rows(
 
         for first in range(0, PREPARED, CHUNK):
             if PREPARED > CHUNK:
-                vectors = _load_vectors(shift, multiplier, first + lane, WIDTH)
-                values = _transformed(x_rows, channel_stride, vectors, first + lane, WIDTH, STAGES)
+                vectors = _load_vectors(gain, addend, shift, multiplier, first + lane, WIDTH)
+                values = functions.load(
+                    x_rows, channel_stride, gate_rows, gate_channel_stride, norm, first + lane, WIDTH, FUNCTION
+                )
+                values = _transformed(values, vectors, gain is not None, STAGES)
             steps = _codes(values, scale, lowest, highest) if BITS else values * tl.div_rn(1.0, scale)
             channel = first + tl.arange(0, CHUNK)[None, :]
             steps = _as_rows(steps.to(prepared.dtype.element_ty), SHUFFLES)
