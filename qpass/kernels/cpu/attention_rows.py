@@ -19,12 +19,15 @@ from qpass.kernels.cpu.vectors import (
     for_cases,
     for_steps,
     load,
+    prefetch,
     shuffle,
     store,
 )
 
 SQUARE = 4  # The side of what is transposed at once.
 _FLOAT = 4
+# Heads are often interleaved, which puts rows too far apart for the hardware to fetch ahead.
+_ROWS_AHEAD = 12
 
 
 class Copy(NamedTuple):
@@ -60,13 +63,15 @@ class Scan(NamedTuple):
 
 
 class Bias(NamedTuple):
-    """Add a row of a mask to a column of scores."""
+    """Add their masks to a tile's scores."""
 
-    mask: ir.Value
+    masks: ir.Value  # Address of an address for each row.
     scores: ir.Value
+    first: ir.Value  # Key.
     keys: ir.Value
     item: ir.Value
     width: ir.Value
+    height: ir.Value
 
 
 def load_floats(builder: ir.IRBuilder, pointer: ir.Value, item: int, count: int) -> ir.Value:
@@ -95,9 +100,18 @@ def emit_copy(builder: ir.IRBuilder, copy: Copy) -> None:
             source = advance(builder, copy.source, builder.mul(loop.index, copy.source_stride))
             target = advance(builder, copy.target, builder.mul(loop.index, copy.target_stride))
             for column, count in for_steps(builder, copy.size, (16, 1)):
-                values = load_floats(builder, advance(builder, source, column, item), item, count)
+                at = advance(builder, source, column, item)
+                prefetch(builder, advance(builder, at, copy.source_stride, _ROWS_AHEAD))
+                values = load_floats(builder, at, item, count)
                 values = builder.fmul(values, _from_bits(builder, copy.factor, count))
                 store(builder, values, advance(builder, target, column, _FLOAT))
+
+
+def _transposed(builder: ir.IRBuilder, square: list[ir.Value]) -> list[ir.Value]:
+    halves = ir.VectorType(I32, SQUARE)([0, 4, 1, 5]), ir.VectorType(I32, SQUARE)([2, 6, 3, 7])
+    for _ in range(2):
+        square = [builder.shuffle_vector(square[i], square[i + 2], half) for i in range(2) for half in halves]
+    return square
 
 
 def emit_transpose(builder: ir.IRBuilder, transpose: Transpose) -> None:
@@ -105,13 +119,11 @@ def emit_transpose(builder: ir.IRBuilder, transpose: Transpose) -> None:
         corner = advance(builder, start, builder.add(builder.mul(row, length), column), _FLOAT)
         return [advance(builder, corner, length, line * _FLOAT) for line in range(SQUARE)]
 
-    halves = ir.VectorType(I32, SQUARE)([0, 4, 1, 5]), ir.VectorType(I32, SQUARE)([2, 6, 3, 7])
     for row, _ in for_steps(builder, transpose.rows, (SQUARE,)):
         for column, _ in for_steps(builder, transpose.columns, (SQUARE,)):
             square = [load(builder, at, F32, SQUARE) for at in lines(transpose.source, row, column, transpose.columns)]
-            for _ in range(2):
-                square = [builder.shuffle_vector(square[i], square[i + 2], half) for i in range(2) for half in halves]
-            for line, at in zip(square, lines(transpose.target, column, row, transpose.rows), strict=True):
+            targets = lines(transpose.target, column, row, transpose.rows)
+            for line, at in zip(_transposed(builder, square), targets, strict=True):
                 store(builder, line, at)
 
 
@@ -137,8 +149,19 @@ def emit_scan(builder: ir.IRBuilder, scan: Scan) -> None:
 
 
 def emit_bias(builder: ir.IRBuilder, bias: Bias) -> None:
-    for item in for_cases(builder, bias.item, (1, 2, 4)):
-        with cgutils.for_range(builder, bias.keys) as loop:
-            added = load_floats(builder, advance(builder, bias.mask, loop.index, item), item, 1)
-            at = advance(builder, bias.scores, builder.mul(loop.index, bias.width), _FLOAT)
-            store(builder, builder.fadd(load(builder, at, F32, 1), added), at)
+    last = builder.sub(bias.height, I64(1))
+    with cgutils.for_range_slice(builder, I64(0), bias.height, I64(SQUARE)) as (top, _):
+        rows = (call(builder, "llvm.smin.i64", I64, builder.add(top, I64(row)), last) for row in range(SQUARE))
+        addresses = (
+            builder.bitcast(advance(builder, bias.masks, row, 8), bias.masks.type.as_pointer()) for row in rows
+        )
+        masks = [builder.load(address) for address in addresses]
+        for item in for_cases(builder, bias.item, (1, 2, 4)):
+            for key, count in for_steps(builder, bias.keys, (SQUARE, 1)):
+                place = builder.add(bias.first, key)
+                square = [load_floats(builder, advance(builder, mask, place, item), item, count) for mask in masks]
+                square = [shuffle(builder, line, [lane % count for lane in range(SQUARE)]) for line in square]
+                corner = advance(builder, bias.scores, builder.add(builder.mul(key, bias.width), top), _FLOAT)
+                for line, added in enumerate(_transposed(builder, square)[:count]):
+                    at = advance(builder, corner, bias.width, line * _FLOAT)
+                    store(builder, builder.fadd(load(builder, at, F32, SQUARE), added), at)

@@ -11,7 +11,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from qpass.kernels.cpu.attention_rows import load_floats
-from qpass.kernels.cpu.functions import builtin, exp, like
+from qpass.kernels.cpu.functions import builtin, like
+from qpass.kernels.cpu.unpack import LINE
 from qpass.kernels.cpu.vectors import (
     F32,
     I32,
@@ -28,7 +29,10 @@ from qpass.kernels.cpu.vectors import (
 )
 
 NARROW = 4
-_FLOAT, _LINE = 4, 64
+_FLOAT = 4
+_STREAMS = 4
+# A fit to `exp` within half of log 2 of zero, where it is off by 2e-7 at most.
+_EXP_TERMS = (1, 0.99999953, 0.49999141, 0.16668114, 0.04189873, 0.00826153)
 
 
 class Product(NamedTuple):
@@ -38,7 +42,7 @@ class Product(NamedTuple):
     rows: ir.Value  # Address of the queries or the sums.
     scores: ir.Value
     decay: ir.Value  # Address of a float for each row.
-    ahead: ir.Value  # Address of the block to prefetch.
+    ahead: ir.Value  # Address of the block that a narrow tile prefetches.
     stride: ir.Value  # Of the block, in bytes.
     keys: ir.Value
     size: ir.Value
@@ -71,7 +75,7 @@ def emit_wide(builder: ir.IRBuilder, product: Product, width: int, of_values: bo
     along_keys, along_size = (product.keys, product.stride), (product.size, I64(_FLOAT))
     (results, result_stride), (terms, term_stride) = (along_size, along_keys) if of_values else (along_keys, along_size)
     source, target = (product.scores, product.rows) if of_values else (product.rows, product.scores)
-    for first, height in for_steps(builder, results, (6, 4, 1)):
+    for first, height in for_steps(builder, results, (6, 4, 2, 1)):
         places = [builder.add(first, I64(i)) for i in range(height)]
         starts = [advance(builder, product.block, builder.mul(place, result_stride)) for place in places]
         targets = [advance(builder, target, place, width * _FLOAT) for place in places]
@@ -100,10 +104,11 @@ def _narrow_scores(builder: ir.IRBuilder, product: Product, rows: list[ir.Value]
         keys = first, call(builder, "llvm.smin.i64", I64, builder.add(first, I64(1)), last)
         starts = [advance(builder, product.block, builder.mul(key, product.stride)) for key in keys]
         cells = [[cgutils.alloca_once_value(builder, zero) for _ in range(NARROW)] for _ in keys]
-        ahead = advance(builder, product.ahead, builder.mul(first, product.stride))
+        rows_ahead = [_in_streams(builder, key, product.keys) for key in keys]
+        aheads = [advance(builder, product.ahead, builder.mul(row, product.stride)) for row in rows_ahead]
         with cgutils.for_range_slice(builder, I64(0), product.size, I64(lanes)) as (column, _):
-            for line in range(0, len(keys) * lanes * item, _LINE):
-                prefetch(builder, advance(builder, advance(builder, ahead, column, len(keys) * item), line))
+            for ahead in aheads:
+                prefetch(builder, advance(builder, ahead, column, item))
             vectors = [load_floats(builder, advance(builder, start, column, item), item, lanes) for start in starts]
             for row, start in enumerate(rows):
                 query = load(builder, advance(builder, start, column, _FLOAT), F32, lanes)
@@ -119,10 +124,12 @@ def _narrow_sums(builder: ir.IRBuilder, product: Product, rows: list[ir.Value], 
     for column, count in for_steps(builder, product.size, (2 * lanes, lanes)):
         cells = [cgutils.alloca_once_value(builder, ir.VectorType(F32, count)(None)) for _ in rows]
         start = advance(builder, product.block, column, item)
-        ahead = advance(builder, product.ahead, builder.mul(column, product.keys), item)
+        pieces = builder.mul(product.keys, builder.udiv(product.size, I64(count)))
+        earlier = builder.mul(product.keys, builder.udiv(column, I64(count)))
         with cgutils.for_range(builder, product.keys) as loop:
-            for line in range(0, count * item, _LINE):
-                prefetch(builder, advance(builder, advance(builder, ahead, loop.index, count * item), line))
+            piece = _in_streams(builder, builder.add(earlier, loop.index), pieces)
+            for line in range(0, count * item, LINE):
+                prefetch(builder, advance(builder, advance(builder, product.ahead, piece, count * item), line))
             vector = load_floats(builder, advance(builder, start, builder.mul(loop.index, product.stride)), item, count)
             weights = advance(builder, product.scores, loop.index, NARROW * _FLOAT)
             for row, cell in enumerate(cells):
@@ -131,6 +138,12 @@ def _narrow_sums(builder: ir.IRBuilder, product: Product, rows: list[ir.Value], 
             at, decay = advance(builder, rows[row], column, _FLOAT), advance(builder, product.decay, row, _FLOAT)
             _accumulate(builder, cell, load(builder, at, F32, count), _repeated(builder, decay, count))
             store(builder, builder.load(cell), at)
+
+
+def _in_streams(builder: ir.IRBuilder, turn: ir.Value, count: ir.Value) -> ir.Value:
+    """Which of `count` things to prefetch in this turn. Memory is half as fast again when read at several places."""
+    start = builder.mul(builder.urem(turn, I64(_STREAMS)), builder.udiv(count, I64(_STREAMS)))
+    return builder.add(start, builder.udiv(turn, I64(_STREAMS)))
 
 
 def _add_neighbours(builder: ir.IRBuilder, left: ir.Value, right: ir.Value) -> ir.Value:
@@ -153,6 +166,20 @@ def _fold(builder: ir.IRBuilder, vector: ir.Value, lanes: int, maximum: bool = F
     return vector
 
 
+def weight_of(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    """`exp` of what is not positive, in half the instructions of the general one. Zero below 1e-38."""
+    x = _larger(builder, like(x, -88), x)
+    # This sum has no bits for a fraction, so its lowest are those of a float's exponent.
+    rounder = like(x, 1.5 * 2**23 + 127)
+    shifted = builtin(builder, "fmuladd", x, like(x, 1 / math.log(2)), rounder)
+    rest = builtin(builder, "fmuladd", builder.fsub(shifted, rounder), like(x, -math.log(2)), x)
+    power = builder.shl(builder.bitcast(shifted, like(x, 0, I32).type), like(x, 23, I32))
+    series = like(x, _EXP_TERMS[-1])
+    for term in reversed(_EXP_TERMS[:-1]):
+        series = builtin(builder, "fmuladd", series, rest, like(x, term))
+    return builder.fmul(series, builder.bitcast(power, x.type))
+
+
 def emit_softmax(builder: ir.IRBuilder, softmax: Softmax, width: int, lanes: int) -> None:
     """One step of the running softmax, `lanes` scores at a time. It may overwrite that many past the last."""
     keys = lanes // width
@@ -165,16 +192,21 @@ def emit_softmax(builder: ir.IRBuilder, softmax: Softmax, width: int, lanes: int
 
     firsts, ends = (for_each_key(load(builder, at, I32, width)) for at in (softmax.firsts, softmax.ends))
     ends = call(builder, f"llvm.smin.v{lanes}i32", ends.type, ends, for_each_lane(softmax.end))
+    common_first, common_end = (
+        builder.sext(call(builder, f"llvm.vector.reduce.{way}.v{lanes}i32", I32, bounds), I64)
+        for way, bounds in (("smax", firsts), ("smin", ends))
+    )
     before = load(builder, softmax.maxima, F32, width)
     highest = cgutils.alloca_once_value(builder, for_each_key(before))
     with cgutils.for_range_slice(builder, softmax.first, softmax.end, I64(keys)) as (key, turn):
         at = advance(builder, softmax.scores, turn, lanes * _FLOAT)
-        places = builder.add(for_each_lane(key), ends.type([lane // width for lane in range(lanes)]))
-        is_live = builder.and_(builder.icmp_signed(">=", places, firsts), builder.icmp_signed("<", places, ends))
-        scores = load(builder, at, F32, lanes)
-        scores = builder.select(is_live, scores, like(scores, -math.inf))
-        store(builder, scores, at)
-        builder.store(_larger(builder, scores, builder.load(highest)), highest)
+        is_edge = builder.icmp_signed(">", builder.add(key, I64(keys)), common_end)
+        with builder.if_then(builder.or_(is_edge, builder.icmp_signed("<", key, common_first)), likely=False):
+            places = builder.add(for_each_lane(key), ends.type([lane // width for lane in range(lanes)]))
+            is_live = builder.and_(builder.icmp_signed(">=", places, firsts), builder.icmp_signed("<", places, ends))
+            scores = load(builder, at, F32, lanes)
+            store(builder, builder.select(is_live, scores, like(scores, -math.inf)), at)
+        builder.store(_larger(builder, load(builder, at, F32, lanes), builder.load(highest)), highest)
 
     maxima = _fold(builder, builder.load(highest), width, maximum=True)
     store(builder, maxima, softmax.maxima)
@@ -182,11 +214,11 @@ def emit_softmax(builder: ir.IRBuilder, softmax: Softmax, width: int, lanes: int
     total = cgutils.alloca_once_value(builder, ir.VectorType(F32, lanes)(None))
     with cgutils.for_range_slice(builder, softmax.first, softmax.end, I64(keys)) as (_, turn):
         at = advance(builder, softmax.scores, turn, lanes * _FLOAT)
-        weights = exp(builder, builder.fsub(load(builder, at, F32, lanes), for_each_key(origin)))
+        weights = weight_of(builder, builder.fsub(load(builder, at, F32, lanes), for_each_key(origin)))
         store(builder, weights, at)
         builder.store(builder.fadd(builder.load(total), weights), total)
 
-    decay, earlier = exp(builder, builder.fsub(before, origin)), load(builder, softmax.totals, F32, width)
+    decay, earlier = weight_of(builder, builder.fsub(before, origin)), load(builder, softmax.totals, F32, width)
     store(builder, decay, softmax.decay)
     totals = builtin(builder, "fmuladd", earlier, decay, _fold(builder, builder.load(total), width))
     store(builder, totals, softmax.totals)
