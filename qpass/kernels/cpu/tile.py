@@ -6,7 +6,6 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from qpass.kernels.cpu.arrange import SUM_BYTES, sums_after
-from qpass.kernels.cpu.isa import Dot
 from qpass.kernels.cpu.unpack import LINE, PREFETCH_BYTES, Group, Reader, for_groups
 from qpass.kernels.cpu.vectors import (
     F32,
@@ -47,15 +46,17 @@ def emit_strip(builder: ir.IRBuilder, reader: Reader, strip: Strip) -> None:
     """One unrolled tile for each height, as wide as the registers allow, swept across the strip."""
     strip = Strip._make([*(builder.inttoptr(address, cgutils.voidptr_t) for address in strip[:4]), *strip[4:]])
     for height in range(1, HEIGHT + 1):
-        vectors = _vectors_that_fit(reader.dot, height)
+        vectors = _vectors_that_fit(reader, height)
         with builder.if_then(builder.icmp_signed("==", strip.height, I64(height))):
             end, width = builder.mul(strip.panels, I64(PANEL)), I64(vectors * reader.dot.outputs)
             with cgutils.for_range_slice(builder, I64(0), end, width) as (column, _):
                 _Tile(builder, reader, strip, column, height, vectors).emit()
 
 
-def _vectors_that_fit(dot: Dot, height: int) -> int:
-    spare = 2  # For the broadcast activations and a product.
+def _vectors_that_fit(reader: Reader, height: int) -> int:
+    dot, spare = reader.dot, 2  # For the broadcast activations and a product.
+    if height == 1 and not reader.word_bytes and 8 * dot.outputs == 2 * PANEL:
+        return 8  # One row keeps no weights in registers, and memory is faster when read at two panels than at one.
     fitting = [n for n in (2, 4) if (height + 1) * n + spare <= dot.registers and n * dot.outputs <= STRIP]
     return max(fitting, default=1)
 
@@ -123,7 +124,10 @@ class _Tile:
         item = size_of(dot.element)
         codes = [advance(builder, start, run, reader.lines * LINE) for start in self.codes]
         rows = advance(builder, self.strip.activations, run, self.height * reader.run * item)
-        self._prefetch(codes, run, self.runs, reader.lines * LINE)
+        if self.vectors * dot.outputs < PANEL:
+            self._prefetch_next_panel(run)
+        else:
+            self._prefetch(codes, run, self.runs, reader.lines * LINE)
         for first in range(0, reader.run, dot.depth):
             weights = [reader.weights(builder, at, first, groups[i] if groups else None) for i, at in enumerate(codes)]
             for row in range(self.height):
@@ -175,6 +179,15 @@ class _Tile:
         for pointer in panels:
             for line in range(0, size, LINE):
                 prefetch(builder, advance(builder, advance(builder, pointer, skipped, size), ahead * size + line))
+
+    def _prefetch_next_panel(self, run: ir.Value) -> None:
+        """The tiles of one panel each fetch a share of the next. Otherwise the first would do all the waiting."""
+        builder, width, run_bytes = self.builder, self.vectors * self.dot.outputs, self.reader.lines * LINE
+        share = run_bytes * width // PANEL
+        start = advance(builder, self.strip.codes, builder.mul(self.column, self.runs), run_bytes // PANEL)
+        at = advance(builder, advance(builder, start, self.runs, run_bytes), run, share)
+        for line in range(0, share, LINE):
+            prefetch(builder, advance(builder, at, line))
 
 
 def _add_parts(builder: ir.IRBuilder, sums: ir.Value, outputs: int) -> ir.Value:

@@ -17,7 +17,7 @@ LINE = PANEL * STEP
 # Far enough ahead to hide the latency of memory, which is what bounds a single row.
 PREFETCH_BYTES = 1024
 _LANE_BITS = 8 * STEP
-_EACH_BYTE, _EACH_HALF = 0x01010101, 0x00010001
+_EACH_BYTE = 0x01010101
 
 Group = tuple[ir.Value, ir.Value]  # Each output's step and origin, in the form that they are used in.
 
@@ -78,7 +78,9 @@ class Reader:
         """The twin is `groups.decode`."""
         half = 4 * self.word_bytes
         words = load(builder, pointer, ir.IntType(2 * half), self.dot.outputs)
-        words = builder.zext(words, ir.VectorType(I32, self.dot.outputs))
+        if self.dot.rounds_input:  # Both halves of a lane need the result, so they each work it out.
+            words = shuffle(builder, words, [lane // 2 for lane in range(2 * self.dot.outputs)])
+        words = builder.zext(words, ir.VectorType(I16 if self.dot.rounds_input else I32, words.type.count))
         step, zero = each(builder.add, each(builder.lshr, words, half), 1), each(builder.and_, words, 2**half - 1)
         if self.word_bytes == groups.NARROW.itemsize:
             half_steps = each(builder.add, zero, groups.first_half_step(self.bits))
@@ -88,11 +90,10 @@ class Reader:
 
         if not self.dot.rounds_input:
             return convert(builder, step, F32), convert(builder, origin, F32)
-        step = view(builder, each(builder.mul, step, _EACH_HALF), I16)
         if self.rescales:
             return step, origin
         origin = each(builder.and_, each(builder.sub, origin, self.dot.weight_bias), 255)
-        return step, view(builder, each(builder.mul, origin, _EACH_BYTE), I8)
+        return step, view(builder, each(builder.mul, origin, 0x0101), I8)
 
     def weights(self, builder: ir.IRBuilder, run: ir.Value, first: int, group: Group | None) -> ir.Value:
         """The operand for the inputs from `order[first]` on, of the run that starts at the pointer `run`."""
