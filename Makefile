@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench-accuracy bench-speed bench-gpu
+.PHONY: demo test lint bench-accuracy bench-speed bench-chart bench-gpu
 
 demo: .venv/has-transformers
 	$(BIN)/python -m qpass.demo
@@ -20,7 +20,11 @@ bench-accuracy: .venv/peers .venv-llm-compressor/peers
 	$(BIN)/python -m bench.accuracy --data "$(DATA)" --llm-compressor .venv-llm-compressor/bin/python $(ARGS)
 
 bench-speed: .venv/peers
-	$(BIN)/python -m bench.speed $(ARGS)
+	$(BIN)/python -m bench.speed $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+# ARGS names the JSON files of bench-speed, and the --output.
+bench-chart: .venv/peers
+	$(BIN)/python -m bench.chart $(ARGS)
 
 bench-gpu: .venv/has-dev
 	$(BIN)/python -m bench.gpu $(ARGS)

@@ -1,33 +1,61 @@
 """The rows of the speed table. Every quantized one has its head quantized too."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-import qpass
-from bench import models, onnx_models, torchao_w8a8
-from bench.llama_cpp_q8 import LlamaCpp
-from bench.runners import Compiled, Eager, Onnx, Runner, frozen
+from bench import artefacts, models, onnx_models, torchao_w8a8
+from bench.jobs import Job
+from bench.llama_cpp_runner import LlamaCpp
+from bench.runners import AsInReadme, Compiled, Eager, Frozen, Onnx, Runner
+from bench.shapes import Subject
 
-
-def random_tokens(length: int, seed: int = 0) -> Tensor:
-    return torch.randint(100, 30_000, (1, length), generator=torch.Generator().manual_seed(seed))
-
-
-def _any_calibration() -> list[Tensor]:
-    """The values of a static model's scales do not change its speed."""
-    return [random_tokens(128, seed) for seed in range(4)]
+PROCESS_BYTES = 0.5e9
+JOB_BYTES = 0.1e9
 
 
-def _quickly_rounded(preset: str) -> qpass.Recipe:
-    """The preset's grids, transforms and kernels. How its codes were chosen does not change its speed."""
-    return replace(qpass.PRESETS[preset], rounding="nearest", smoothing=None, clip_search=False)
+@dataclass(frozen=True)
+class Contender:
+    start: Callable[[Subject], Runner]
+    # Roughly, to plan which rows fit in memory together.
+    bytes_a_weight: float
+    artefact: str | None = None
+    kinds: tuple[str, ...] = ("prefill", "decode", "forward")
+    # Freezing may give each graph a packed copy of the weights.
+    is_frozen: bool = False
+
+    def bytes_needed(self, subject: Subject, jobs: list[Job]) -> float:
+        copies = 1 + len(jobs) * self.is_frozen
+        return PROCESS_BYTES + JOB_BYTES * len(jobs) + subject.shape.weights * self.bytes_a_weight * copies
 
 
-def _qpass(model: nn.Module, preset: str | qpass.Recipe, calibration: list[Tensor] | None = None) -> nn.Module:
-    return qpass.quantize(model, preset, calibration=calibration, inplace=True)
+def _qpass(preset: str, runner: Callable[[nn.Module], Runner], **settings: tuple[str, ...]) -> Contender:
+    size = 1.1 if preset.startswith("w8") else 0.8
+    return Contender(lambda subject: runner(artefacts.load_quantized(subject, preset)), size, preset, **settings)
+
+
+def _llama_cpp(format_name: str, flash_attention: bool) -> Contender:
+    def start(subject: Subject) -> Runner:
+        return LlamaCpp(artefacts.path(subject, format_name), flash_attention)
+
+    return Contender(start, 1.1 if format_name == "Q8_0" else 0.8, format_name, kinds=("prefill", "decode"))
+
+
+def _pytorch(name: str, convert: Callable[[nn.Module], nn.Module], bytes_a_weight: float) -> dict[str, Contender]:
+    def start(runner: Callable[[nn.Module], Runner], subject: Subject) -> Runner:
+        return runner(convert(subject.load()))
+
+    return {
+        f"{name} eager": Contender(partial(start, Eager), bytes_a_weight),
+        f"{name} compiled": Contender(partial(start, Frozen), bytes_a_weight, is_frozen=True),
+    }
+
+
+def _onnx(export: Callable[[Subject], nn.Module], bytes_a_weight: float) -> Contender:
+    return Contender(lambda subject: Onnx(export(subject)), bytes_a_weight, kinds=("prefill",))
 
 
 def _torchao(model: nn.Module) -> nn.Module:
@@ -36,37 +64,28 @@ def _torchao(model: nn.Module) -> nn.Module:
     return torchao_w8a8.quantize(models.in_bfloat16(model) if is_native else model)
 
 
-# Each takes a float model of its own, and the most tokens that it will be given.
-CONTENDERS: dict[str, Callable[[nn.Module, int], Runner]] = {
-    "qpass w8a8 eager": lambda model, _: Eager(_qpass(model, "w8a8")),
-    "qpass w8a8-static eager": lambda model, _: Eager(_qpass(model, "w8a8-static", _any_calibration())),
-    "qpass w8a16 eager": lambda model, _: Eager(_qpass(model, "w8a16")),
-    "qpass w4a16 eager": lambda model, _: Eager(_qpass(model, _quickly_rounded("w4a16"))),
-    "qpass w4a8 eager": lambda model, _: Eager(_qpass(model, _quickly_rounded("w4a8"))),
-    "qpass w4a4 eager": lambda model, _: Eager(_qpass(model, _quickly_rounded("w4a4"))),
-    "qpass w4a8 compiled": lambda model, _: Compiled(_qpass(model, _quickly_rounded("w4a8")), "qpass"),
-    "qpass w8a8 compiled": lambda model, _: Compiled(_qpass(model, "w8a8"), "qpass"),
-    "llama.cpp Q8_0": lambda model, context: LlamaCpp(model, context, flash_attention=False),
-    "llama.cpp Q8_0 flash": lambda model, context: LlamaCpp(model, context, flash_attention=True),
-    "torchao w8a8 eager": lambda model, _: Eager(_torchao(model)),
-    "torchao w8a8 compiled": lambda model, _: frozen(_torchao(model)),
-    "bfloat16 eager": lambda model, _: Eager(models.in_bfloat16(model)),
-    "bfloat16 compiled": lambda model, _: frozen(models.in_bfloat16(model)),
-    "float32 eager": lambda model, _: Eager(model),
-    "float32 compiled": lambda model, _: frozen(model),
-    "onnx qpass w8a8": lambda model, _: Onnx(onnx_models.from_qpass(model, "w8a8")),
-    "onnx qpass w8a8-static": lambda model, _: Onnx(onnx_models.from_qpass(model, "w8a8-static", _any_calibration())),
-    "onnx quantize_dynamic": lambda model, _: Onnx(onnx_models.from_quantize_dynamic(model)),
-    "onnx float32": lambda model, _: Onnx(onnx_models.from_float(model)),
-}
-
-# Our rows, and the groups whose fastest row each is compared with.
-COMPARISONS = {
-    "qpass *": {
-        "float32 eager": ["float32 eager"],
-        "float eager": ["float32 eager", "bfloat16 eager"],
-        "PyTorch": ["float32 *", "bfloat16 *", "torchao *"],
-        "llama.cpp": ["llama.cpp *"],
+CONTENDERS = {
+    **{
+        f"qpass {preset} eager": _qpass(preset, Eager)
+        for preset in ("w8a8", "w8a8-static", "w8a16", "w4a16", "w4a8", "w4a4")
     },
-    "onnx qpass *": {"onnx float32": ["onnx float32"], "onnx quantize_dynamic": ["onnx quantize_dynamic"]},
+    **{
+        f"qpass {preset} compiled": _qpass(preset, partial(Compiled, backend="qpass"))
+        for preset in ("w8a8", "w8a16", "w4a16", "w4a8")
+    },
+    "qpass w8a8 compiled, growing cache": _qpass("w8a8", AsInReadme, kinds=("decode",)),
+    **{
+        f"llama.cpp {format_name}{suffix}": _llama_cpp(format_name, flash_attention=bool(suffix))
+        for format_name in artefacts.GGUF_FORMATS
+        for suffix in ("", " flash")
+    },
+    **_pytorch("torchao w8a8", _torchao, 2),
+    **_pytorch("bfloat16", models.in_bfloat16, 2),
+    **_pytorch("float32", lambda model: model, 4),
+    "onnx qpass w8a8": _onnx(lambda subject: onnx_models.from_qpass(subject.load(), "w8a8"), 4),
+    "onnx qpass w8a8-static": _onnx(
+        lambda subject: onnx_models.from_qpass(subject.load(), "w8a8-static", subject.calibration()), 4
+    ),
+    "onnx quantize_dynamic": _onnx(lambda subject: onnx_models.from_quantize_dynamic(subject.load()), 4),
+    "onnx float32": _onnx(lambda subject: onnx_models.from_float(subject.load()), 8),
 }

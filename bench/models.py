@@ -5,15 +5,18 @@ import transformers
 from torch import nn
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+VIT = "google/vit-base-patch16-224"
 HEAD = "lm_head"
+RANDOM_POOL = 2**24
 
 
-def pretrained(name: str, layers: int | None = None) -> nn.Module:
+def pretrained(name: str, layers: int | None = None, task: str = "CausalLM") -> nn.Module:
     # Otherwise each load prints into the middle of a table.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     shortened = {"num_hidden_layers": layers} if layers else {}
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **shortened)
+    return getattr(transformers, f"AutoModelFor{task}").from_pretrained(name, dtype=torch.float32, **shortened)
 
 
 def random_llama_1b(layers: int | None = None) -> nn.Module:
@@ -29,8 +32,26 @@ def random_llama_1b(layers: int | None = None) -> nn.Module:
         rope_parameters={"rope_type": "default", "rope_theta": 500000.0},
         tie_word_embeddings=True,
     )
-    torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(config).eval()
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    model.to_empty(device="cpu").tie_weights()
+    model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    _fill_randomly(model, config.initializer_range)
+    return model.eval()
+
+
+@torch.no_grad()
+def _fill_randomly(model: nn.Module, deviation: float) -> None:
+    """Copies from one pool of normal values, which is several times quicker than drawing each."""
+    generator = torch.Generator().manual_seed(0)
+    pool = (deviation * torch.randn(RANDOM_POOL, generator=generator)).repeat(2)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.fill_(1)
+            continue
+        for piece in parameter.view(-1).split(RANDOM_POOL):
+            start = torch.randint(RANDOM_POOL, (), generator=generator)
+            piece.copy_(pool[start : start + len(piece)])
 
 
 def in_bfloat16(model: nn.Module) -> nn.Module:
