@@ -1,6 +1,7 @@
 """llama.cpp through its C interface: the binding's own loop and sampler have costs that are not llama.cpp's."""
 
 import ctypes
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from bench.jobs import DECODE_STEPS, PROMPT_TOKENS, Job
 from bench.runners import Chooser, Runner, Stopper
+
+# llama.cpp rounds the cache of each sequence to a multiple of this.
+CELLS = 256
 
 
 class LlamaCpp(Runner):
@@ -36,7 +40,7 @@ class LlamaCpp(Runner):
         settings = self.api.llama_context_default_params()
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         settings.flash_attn_type = int(self.flash_attention)
-        settings.n_ctx = job.batch * (job.length + DECODE_STEPS * job.decodes)
+        settings.n_ctx = job.batch * CELLS * math.ceil((job.length + DECODE_STEPS * job.decodes) / CELLS)
         settings.n_batch = max(settings.n_batch, job.length)
         # A lone sequence has the same cache either way, and `_fill` needs a spare one that shares it.
         settings.kv_unified = job.batch == 1

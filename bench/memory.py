@@ -23,6 +23,10 @@ def peak_bytes() -> int:
     return _field("/proc/self/status", "VmHWM") if IS_LINUX else 0
 
 
+def resident_bytes() -> int:
+    return _field("/proc/self/status", "VmRSS") if IS_LINUX else 0
+
+
 def available_bytes() -> float:
     return _field("/proc/meminfo", "MemAvailable") if IS_LINUX else math.inf
 

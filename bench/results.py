@@ -24,6 +24,8 @@ class Row:
     group: int = 0
     weight_bytes: int = 0
     peak_bytes: int = 0
+    # Of the process before it had a model. Even llama.cpp's has imported torch.
+    idle_bytes: int = 0
     first_result_seconds: float = 0
     # Tokens a second in each turn, and the KL at each position scored.
     rates: dict[str, list[float]] = field(default_factory=dict)

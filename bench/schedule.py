@@ -110,6 +110,7 @@ class Schedule:
 
     def _start(self, entrant: Entrant) -> None:
         with entrant.noting_failure():
+            entrant.row.idle_bytes = entrant.worker.call(memory.resident_bytes)
             entrant.worker.hold(Trial, entrant.name, self.subject, entrant.jobs)
             entrant.row.weight_bytes = entrant.worker.ask(Trial.weight_bytes)
         first = DECODE if self.subject.shape.generates else self.subject.shape.jobs[0]
@@ -134,7 +135,7 @@ class Schedule:
                     _say(f"Scoring {job} of {entrant.name}")
                     with entrant.noting_failure(job):
                         entrant.row.divergences[str(job)] = entrant.worker.ask(Trial.score_decoding, job, self.budget)
-            entrant.worker.ask(Trial.reset_peak)
+            entrant.worker.call(memory.reset_peak)
 
     def _take_turns(self, group: list[Entrant]) -> None:
         spent: dict[tuple[str, Job], float] = defaultdict(float)

@@ -48,12 +48,13 @@ def _figures(results: Results) -> Iterator[str]:
         return [
             *(f"{row.rate(job):,.1f} ({len(row.rates[job])})" if job in row.rates else "" for job in results.jobs),
             f"{row.first_result_seconds:.2f}" if row.first_result_seconds else "",
-            f"{row.peak_bytes / 1e9:.2f}" if row.peak_bytes else "",
+            f"{row.peak_bytes / 1e9:.2f} ({(row.peak_bytes - row.idle_bytes) / 1e9:.2f})" if row.peak_bytes else "",
             *(_divergence(row.divergences.get(job)) for job in scored),
             *[str(row.group or "")] * has_groups,
         ]
 
     yield "Jobs are named by batch x tokens. Tokens a second, over the whole batch (turns); KL (positions scored)."
+    yield "Peak memory is the process's while it is timed (less what it held before it had a model)."
     if has_groups:
         yield "The rows did not fit in memory at once. Only those of one group took turns with each other."
     headings = [*results.jobs, "first result, s", "peak GB", *(f"KL, {job}" for job in scored), *["group"] * has_groups]

@@ -61,9 +61,6 @@ class Trial:
         self.runner.decode(job, self._batch(job), DECODE_STEPS + 1, _Clock(most_seconds), choose)
         return [score for step in scores for score in step]
 
-    def reset_peak(self) -> None:
-        memory.reset_peak()
-
     def take_turn(self, job: Job, most_seconds: float) -> tuple[float, list[float], int]:
         """Tokens a second, the KL of the passes whose inputs were new, and the process's peak bytes."""
         rates, scores, start = [], [], time.perf_counter()
