@@ -56,6 +56,11 @@ def attach_record(program: Program, model: nn.Module, float_bytes: int) -> None:
     setattr(model, _ATTRIBUTE, _Record(program.recipe, tuple(layers), tuple(program.notes), float_bytes))
 
 
+def has_record(model: nn.Module) -> bool:
+    """Whether `qpass.quantize` returned it."""
+    return _ATTRIBUTE in vars(model)
+
+
 def stored_bytes(model: nn.Module) -> int:
     """Parameters and buffers; a tied one counts once."""
     tensors: list[Tensor] = [*model.parameters(), *model.buffers()]

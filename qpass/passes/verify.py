@@ -8,6 +8,10 @@ from qpass.graph.program import Program
 from qpass.nn import PackedStore
 
 
+class NothingToQuantize(ValueError):
+    pass
+
+
 def verify_weights(program: Program) -> None:
     if any(isinstance(module, PackedStore) for module in program.model.modules()):
         raise ValueError("This model is quantized already. Start from the float model")
@@ -23,6 +27,6 @@ def verify_sites(program: Program) -> None:
     if not program.sites:
         reasons = "; ".join(f"{count} x {why}" for why, count in Counter(program.left_float.values()).items())
         hint = "" if program.trace else " Weights outside torch's own layers are found only with example_inputs=."
-        raise ValueError(f"This model has nothing to quantize ({reasons or 'it has no weight matrix'}).{hint}")
+        raise NothingToQuantize(f"This model has nothing to quantize ({reasons or 'it has no weight matrix'}).{hint}")
     if program.trace is not None and not program.originals.isdisjoint(program.trace.attributes):
         raise ValueError("A copy of this model does not run its own weights. Is a `forward` bound to the original?")
