@@ -107,9 +107,9 @@ def test_the_backend_generates_what_eager_does():
     assert sum(event.name == "qpass::linear" for event in profile.events()) == 4 * 5
 
 
-def test_a_float_model_compiles_with_a_warning():
-    model, x = mlp(16, 16), torch.randn(2, 16)
-    with pytest.warns(UserWarning, match="no quantized layer"), torch.no_grad():
+def test_a_model_with_nothing_to_quantize_compiles_with_a_warning():
+    model, x = nn.Embedding(16, 16), torch.arange(4)
+    with pytest.warns(UserWarning, match="compiled in float"), torch.no_grad():
         torch.testing.assert_close(torch.compile(model, backend="qpass")(x), model(x))
 
 
