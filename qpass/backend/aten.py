@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 def traced(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
     """Views and writes stay as they are, in their order. Every node has its fake result in `meta["val"]`."""
     context = torch._guards.TracingContext.get()
-    mode = context.fake_mode
+    mode: Any = context.fake_mode
 
     def fake(tensor: Tensor) -> Tensor:
         sizes = context.tensor_to_context.get(tensor)  # With it, the symbols are the ones that Dynamo guards.

@@ -50,7 +50,7 @@ def _spell_out_constants(module: fx.GraphModule) -> None:
     for node in graph.find_nodes(op="get_attr"):
         if isinstance(constant := constants.get(node.target), Tensor):
             with graph.inserting_before(node):
-                kind = {"dtype": constant.dtype, "device": constant.device}
+                kind: Any = {"dtype": constant.dtype, "device": constant.device}
                 node.replace_all_uses_with(graph.call_function(torch.tensor, (constant.tolist(),), kind))
             graph.erase_node(node)
     for name in constants:

@@ -22,8 +22,6 @@ SAME = 1e-5  # Quantizing moves a result much further.
 @pytest.fixture(autouse=True)
 def seen(monkeypatch):
     """Runs the graphs without Inductor, and collects what is compiled and what is quantized."""
-    torch.compiler.reset()
-    torch.manual_seed(0)
     seen = SimpleNamespace(graphs=[], options=[], parameters=[], quantized=[])
 
     def as_it_is(module, inputs, options):

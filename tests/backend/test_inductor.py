@@ -11,7 +11,6 @@ import qpass
 from qpass.backend.fuse_sites import fuse_sites
 from qpass.backend.inductor import with_inductor
 from qpass.backend.patterns import FUSED_LINEAR
-from tests.backend.test_patterns import twins  # noqa: F401 (a fixture)
 from tests.models import logits, relative_error, tiny, tokens
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -35,8 +34,8 @@ def handed(monkeypatch):
         graphs.append((module, settings))
         return torch._functorch.aot_autograd.make_boxed_func(module.forward)
 
-    whole = compile_fx.compile_fx
-    monkeypatch.setattr(compile_fx, "compile_fx", lambda *given, **named: whole(*given, inner_compile=keep, **named))
+    whole, ours = compile_fx.compile_fx, {"inner_compile": keep}
+    monkeypatch.setattr(compile_fx, "compile_fx", lambda *given, **named: whole(*given, **ours | named))
     with torch._functorch.config.patch(enable_autograd_cache=False):
         yield graphs
 
@@ -152,8 +151,7 @@ def test_generated_code_copies_no_half_and_is_cached_with_its_constants():
 @needs_gpu
 @torch.no_grad()
 @pytest.mark.parametrize("preset", ["w8a8", "w4a16"])
-def test_decoding_replays_a_cuda_graph(preset, monkeypatch):
-    monkeypatch.undo()  # The real kernels.
+def test_decoding_replays_a_cuda_graph(preset):
     q = qpass.quantize(tiny("llama"), preset).cuda()
     skips = counters["inductor"]["cudagraph_skips"]
     step, eager = compiled(decoding(q, "cuda"), options={"triton.cudagraphs": True}), decoding(q, "cuda")

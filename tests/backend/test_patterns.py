@@ -11,21 +11,13 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import qpass
-from qpass import ops
 from qpass.backend.aten import traced
 from qpass.backend.fuse import fuse
 from qpass.backend.fuse_sites import fuse_sites
 from qpass.backend.match import Capture, Op, aten, match
-from qpass.kernels import reference
 from tests.models import FAMILIES, OwnNorm, logits, randomized, relative_error, tiny, tokens
 
 WIDTH = 32
-
-
-@pytest.fixture(autouse=True)
-def twins(monkeypatch):
-    monkeypatch.setattr(ops, "kernel_for", lambda codes: ops.Kernel("torch twin", reference.linear))
-    torch.compiler.reset()
 
 
 class Checked(fx.Interpreter):

@@ -81,9 +81,7 @@ def _is_worth_a_plan(stretch: Stretch) -> bool:
 
 
 def _is_needed_outside(node: fx.Node, stretch: Stretch) -> bool:
-    return any(
-        _is_needed_outside(user, stretch) if is_free(user) else user not in stretch for user in node.users
-    )
+    return any(_is_needed_outside(user, stretch) if is_free(user) else user not in stretch for user in node.users)
 
 
 def _plan(

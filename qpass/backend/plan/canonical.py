@@ -36,7 +36,7 @@ def _replace_first_result(node: fx.Node, function: Any, arguments: tuple[Any, ..
 
 def _plain_attention(node: fx.Node, epochs: dict[fx.Node, int]) -> None:
     """With the boolean mask and the shared heads that the model began with."""
-    given: Any = node.normalized_arguments(node.graph.owning_module, normalize_to_only_use_kwargs=True)
+    given: Any = node.normalized_arguments(torch.nn.Module(), normalize_to_only_use_kwargs=True)
     query, key, value, dropout, is_causal, mask, scale = given.kwargs.values()
     if dropout:
         return

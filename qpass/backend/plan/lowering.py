@@ -53,7 +53,7 @@ class Lowering:
     def steps(self, node: fx.Node) -> list[Assignment | Job]:
         rule = rule_for(node.target)
         arguments, options = fx.node.map_arg((node.args, node.kwargs), self._argument)
-        out = arguments[0] if writes(node) else self.view(node)  # type: ignore[index]
+        out: Any = arguments[0] if writes(node) else self.view(node)  # type: ignore[index]
         if writes(node) and any(stride == 0 and size != 1 for size, stride in zip(out.shape, out.strides, strict=True)):
             raise Declined("a write to overlapping memory")
         if options.get("pin_memory"):  # type: ignore[union-attr]

@@ -62,12 +62,15 @@ class Plan:
         # A word is a constant plus two of a call's values: zero, the buffers' addresses, and the symbolic sizes.
         places = {buffer: 1 + place for place, buffer in enumerate(given)}
         places |= {buffer: 1 + len(given) + slot for buffer, slot in slots.items()}
-        first_size, sizes = 1 + len(given) + len(slot_bytes) + 1, {}
+        first_size = 1 + len(given) + len(slot_bytes) + 1
+        sizes: dict[Size, int] = {}
         table = []
         for word in words:
             base, size = (places[word.buffer], word.offset) if isinstance(word, Address) else (0, word)
             is_fixed = isinstance(size, int | sympy.Integer)
-            table.append((int(size), base, 0) if is_fixed else (0, base, first_size + sizes.setdefault(size, len(sizes))))
+            table.append(
+                (int(size), base, 0) if is_fixed else (0, base, first_size + sizes.setdefault(size, len(sizes)))
+            )
         self._constants, self._bases, self._extras = np.array(table, np.int64).T.copy()
         layouts = [(view.shape, view.strides) for view in outputs]
         self._sizes = evaluator([_THREADS, *symbols], (sum(job.work for job in jobs), slot_bytes, layouts, list(sizes)))

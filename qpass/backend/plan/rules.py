@@ -86,7 +86,7 @@ def _index_copy(out: View, _: View, dim: int, index: View, source: View) -> Step
     yield Assignment(Indexed(out.narrow(axis, 0, 1), (by,)), cast(source, out.dtype), source.shape, "index_copy")
 
 
-def _as_rows(view: View | None, copies: list[Assignment]) -> Any:
+def _as_rows(view: Any, copies: list[Assignment]) -> Any:
     """As the kernels read a matrix. A copy that this takes is added to `copies`."""
     if view is not None and view.dtype not in launch.NATIVE_DTYPES:
         raise Declined(f"the kernel does not read {view.dtype}")
@@ -112,8 +112,8 @@ def _product(out: View, *arguments: Any) -> Steps:
     strides = (view and view.row_stride() or 0 for view in (factor, residual))  # noqa: RUF021
     around = launch.fused_words(Fused(factor, addend, residual, *fused[3:]), *strides)
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    words = *launch.tensor_words(x), x.row_stride(), *launch.tensor_words(bias), out.data_ptr(), rows, width
-    words = *words, start, stop, *around, *launch.site_words(site)
+    operands = *launch.tensor_words(x), x.row_stride(), *launch.tensor_words(bias), out.data_ptr()
+    words = *operands, rows, width, start, stop, *around, *launch.site_words(site)
     yield Job(product.worker().address, words, rows * width * (stop - start), "product")
 
 
@@ -132,7 +132,9 @@ def _attention(out: View, *tensors: View, attn_mask: View | None, is_causal: boo
     present = [*tensors, out] if attn_mask is None else [*tensors, out, attn_mask]
     if any(view.shape[-1] != 1 and view.strides[-1] != 1 for view in present):
         raise Declined("attention whose last axis is not contiguous")
-    if attn_mask is not None and (attn_mask.shape[-1] != key.shape[2] or attn_mask.dtype not in (torch.bool, out.dtype)):
+    if attn_mask is not None and (
+        attn_mask.shape[-1] != key.shape[2] or attn_mask.dtype not in (torch.bool, out.dtype)
+    ):
         raise Declined("a mask that is broadcast over the keys, or of another dtype")
     if out.dtype not in launch.NATIVE_DTYPES or not isinstance(scale or query.shape[3], int | float):
         raise Declined("attention in this dtype, or with a scale that is not constant")

@@ -9,8 +9,6 @@ import functools
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
 
 from qpass.kernels.cpu import isa
 from qpass.kernels.cpu.attention_bundle import (
@@ -27,7 +25,7 @@ from qpass.kernels.cpu.attention_bundle import (
 from qpass.kernels.cpu.attention_routines import all_routines
 from qpass.kernels.cpu.attention_rows import SQUARE
 from qpass.kernels.cpu.heap import allocate, clear, count_done, exchange, free
-from qpass.kernels.cpu.memory import claim
+from qpass.kernels.cpu.memory import claim, words_as
 from qpass.kernels.cpu.native import call_at, compiled
 from qpass.kernels.cpu.unpack import LINE
 
@@ -80,14 +78,7 @@ class Job(NamedTuple):
     mask_is_bool: int
 
 
-@intrinsic
-def _read_job(typing: Any, words: Any) -> Any:
-    job = types.NamedUniTuple(types.int64, len(Job._fields), Job)
-
-    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
-        return builder.load(builder.bitcast(values[0], context.get_value_type(job).as_pointer()))
-
-    return job(words), generate
+_read_job = words_as(Job)
 
 
 @inner

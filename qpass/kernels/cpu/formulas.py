@@ -1,4 +1,4 @@
-"""Elementwise formulas, and their vector IR. In registers a float is a float32, an integer an int64, a boolean a bit."""
+"""Elementwise formulas as vector IR. In registers a float is a float32, an integer an int64, a boolean a bit."""
 
 import functools
 from collections.abc import Callable
@@ -37,7 +37,9 @@ def evaluate(builder: ir.IRBuilder, formula: Formula, read: Callable[[int], ir.V
         if operation == "read":
             return read(arguments[0])
         if operation == "constant":
-            return ir.VectorType(_element(dtype), lanes)([(float if dtype.is_floating_point else int)(*arguments)] * lanes)
+            return ir.VectorType(_element(dtype), lanes)(
+                [(float if dtype.is_floating_point else int)(*arguments)] * lanes
+            )
         values = list(map(value, arguments))
         if operation == "cast":
             return _cast(builder, values[0], dtype)

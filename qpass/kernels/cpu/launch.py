@@ -100,7 +100,7 @@ def linear(
     if not (work := rows * width * (stop - start)):
         return out
     if fused is not None:
-        fused = Fused(*map(_native, fused[:3]), *fused[3:])  # type: ignore[arg-type]
+        fused = Fused._make((*map(_native, fused[:3]), *fused[3:]))
         around = fused_words(fused, width * (fused.factor is not None and fused.factor.ndim > 1), stop - start)
 
     count = threads.available() if work >= WORTH_THREADS else 1

@@ -124,7 +124,9 @@ class _Emitter:
             end = builder.sub(right, builder.urem(builder.sub(right, left), I64(lanes)))
             sums = cgutils.alloca_once_value(builder, ir.VectorType(F32, lanes)(None))
             with cgutils.for_range_slice(builder, left, end, I64(lanes)) as (column, _):
-                read: Callable[[int], ir.Value] = functools.partial(self._read, starts=starts, column=column, lanes=lanes)
+                read: Callable[[int], ir.Value] = functools.partial(
+                    self._read, starts=starts, column=column, lanes=lanes
+                )
                 values = formulas.evaluate(builder, loop.formula, read, lanes)
                 if loop.sums:
                     builder.store(builder.fadd(builder.load(sums), values), sums)
@@ -152,7 +154,9 @@ class _Emitter:
             first = builder.add(self.layouts[number][0], self._position(number, starts, column))
             values = shuffle(builder, builder.bitcast(first, ir.VectorType(I64, 1)), [0] * lanes)
             return builder.add(values, values.type([lane * (step or 0) for lane in range(lanes)]))
-        stored = load(builder, self._pointer(number, starts, column, dtype), formulas.STORED[dtype], lanes if step else 1)
+        stored = load(
+            builder, self._pointer(number, starts, column, dtype), formulas.STORED[dtype], lanes if step else 1
+        )
         return formulas.from_stored(builder, stored if step else shuffle(builder, stored, [0] * lanes), dtype)
 
     def _write(self, values: ir.Value, starts: list[ir.Value], column: ir.Value) -> None:
