@@ -1,5 +1,6 @@
 """The module that owns a site's codes and scales."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -10,6 +11,8 @@ from qpass import ops
 from qpass.kernels.operands import TENSOR_FIELDS, Operands
 from qpass.numerics import packing
 
+SIGNATURE = "store_signature"
+
 
 class PackedStore(nn.Module):
     """The weights of every layer of one site, stacked. `state_dict()` has them in the plain layout."""
@@ -18,16 +21,17 @@ class PackedStore(nn.Module):
     groups: Tensor | None
     scale: Tensor
     multiplier: Tensor
+    store_signature = "unsigned"  # Its form, and its tensors' shapes, dtypes and device.
 
     def __init__(self, plain: Operands, dtype: torch.dtype) -> None:
         super().__init__()
-        self.form = plain[TENSOR_FIELDS:]
+        self.form: Any = plain[TENSOR_FIELDS:]
         for name in Operands._fields[:TENSOR_FIELDS]:
             self.register_buffer(name, getattr(plain, name))
-        self._lay_out()
         # Follows casts in place of the float weights. It is a parameter because that is where code looks for a
         # model's dtype and device, and a model may have no other left.
         self.dtype_probe = nn.Parameter(torch.ones(1, dtype=dtype, device=plain.codes.device), requires_grad=False)
+        self._lay_out()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "form" not in state:  # Pickled by release 0.1.0.
@@ -37,11 +41,14 @@ class PackedStore(nn.Module):
                 "_buffers": dict(zip(site._fields, site[:TENSOR_FIELDS], strict=False)),
             }
         super().__setstate__(state)
+        self._sign()
 
     def operands(self) -> Operands:
-        # This runs on every call, and attribute access on a module is slow. By key, since Dynamo's guards skip a dict
-        # that has not changed only if its order did not matter.
+        # Straight from the dict, as attribute access on a module is slow, and this runs on every call. By key, or
+        # Dynamo would guard the keys' order.
         held: Any = self._buffers
+        if not self.store_signature:  # Reading it makes Dynamo guard it, in place of all that it describes.
+            raise AssertionError
         # fmt: off
         return Operands(
             held["codes"], held["scale"], held["offset"], held["shift"], held["multiplier"],
@@ -62,6 +69,12 @@ class PackedStore(nn.Module):
         self._buffers.update({name: held.contiguous() for name, held in self._buffers.items() if held is not None})
         site = ops.laid_out(self.operands())
         self.codes, self.groups = site.codes, site.groups
+        self._sign()
+
+    def _sign(self) -> None:
+        tensors = (*self._buffers.items(), *self._parameters.items())
+        kinds = [(name, *held.shape, held.dtype, held.device) for name, held in tensors if held is not None]
+        self.store_signature = sys.intern(repr((self.form, kinds)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def without_cast(tensor: Tensor) -> Tensor:
@@ -73,6 +86,7 @@ class PackedStore(nn.Module):
         if self.codes.is_cpu != was_on_cpu:
             self._buffers.update(self._plain())
             self._lay_out()
+        self._sign()
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

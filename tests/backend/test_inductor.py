@@ -9,6 +9,7 @@ from torch._inductor.utils import get_first_incompatible_cudagraph_node, run_and
 
 import qpass
 from qpass.backend.fuse_sites import fuse_sites
+from qpass.backend.guards import fix_float_settings
 from qpass.backend.inductor import with_inductor
 from qpass.backend.patterns import FUSED_LINEAR
 from tests.models import logits, relative_error, tiny, tokens
@@ -18,6 +19,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 def compiled(function, fuses=True, options=None, **settings):
     def backend(module, inputs):
+        fix_float_settings(module.graph)
         fuse_sites(module.graph)
         module.recompile()
         return with_inductor(module, inputs, options or {}, fuses)

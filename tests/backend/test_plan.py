@@ -107,7 +107,14 @@ def test_one_graph_serves_every_shape(family, graphs):
     fast = compiled(q, dynamic=True)
     for ids in (tokens(3, 7), tokens(5, 9), tokens(2, 41)):
         assert relative_error(logits(fast, ids), logits(q, ids)) < SAME
-    assert len(graphs) == 1 and graphs[0][0]
+    assert len(graphs) == 1 and "_local_scalar_dense" not in graphs[0][1]
+
+
+def test_a_setting_that_changes_is_followed():
+    q = qpass.quantize(tiny("llama", num_hidden_layers=1), "w8a16")
+    fast = compiled(q, dynamic=True)
+    for q.model.norm.variance_epsilon in (1e-6, 0.5):
+        assert relative_error(logits(fast), logits(q)) < SAME
 
 
 def test_changes_to_a_compiled_model_take_effect():

@@ -1,0 +1,46 @@
+"""What Dynamo checks before each call, changed while it waits for the backend."""
+
+import torch
+from torch import fx
+from torch._dynamo.source import AttrSource, ChainedSource, DictGetItemSource, Source
+from torch._guards import Guard
+
+from qpass.nn.store import SIGNATURE
+
+# Those about a value's kind. Guards that two inputs are one object stay, since fusion relies on them.
+_IMPLIED = ("TENSOR_MATCH", "CONSTANT_MATCH", "NONE_MATCH", "EQUALS_MATCH", "TYPE_MATCH", "SEQUENCE_LENGTH")
+_SIGNED = ("_buffers", "_parameters", "form")
+
+
+def drop_implied_guards() -> None:
+    """What a store's signature describes needs no guards, which would take a sixth of a small model's token.
+
+    The codes keep theirs, for tools that move a module's buffers behind its back.
+    """
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
+    sources = (guard.originating_source for guard in guards)
+    stores = {source.base.name for source in sources if isinstance(source, AttrSource) and source.member == SIGNATURE}
+
+    def is_signed(source: Source) -> bool:
+        if isinstance(source, DictGetItemSource) and source.index == "codes":
+            return False
+        if isinstance(source, AttrSource) and source.member in _SIGNED and source.base.name in stores:
+            return True
+        return isinstance(source, ChainedSource) and is_signed(source.base)
+
+    def is_implied(guard: Guard) -> bool:
+        return guard.create_fn_name() in _IMPLIED and is_signed(guard.originating_source)
+
+    guards.inner = type(guards.inner)(guard for guard in guards if not is_implied(guard))
+
+
+def fix_float_settings(graph: fx.Graph) -> None:
+    """`dynamic=True` makes inputs of modules' floats, such as a norm's epsilon, and kernels need constants."""
+    if torch._dynamo.config.assume_static_by_default:  # Then a float is an input only once it has changed.
+        return
+    for node in graph.find_nodes(op="call_method", target="item"):
+        source, value = getattr(node.args[0], "_dynamo_source", None), node.meta.get("example_value")
+        is_setting = source is not None and source.guard_source.is_unspecialized_nn_module()
+        if is_setting and isinstance(value, torch.SymFloat) and value.node.has_hint():
+            node.replace_all_uses_with(float(value))  # type: ignore[arg-type]  # `float` guards it.
+            graph.erase_node(node)
