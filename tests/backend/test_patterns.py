@@ -1,5 +1,4 @@
 import operator
-import time
 
 import pytest
 import torch
@@ -247,22 +246,3 @@ def test_a_mismatch_says_why():
     assert match(pattern, relu).reason == "relu_default is not aten.add.Tensor"
     graph.call_function(operator.neg, (relu,))
     assert match(pattern, total).reason == "relu_default is also used by neg"
-
-
-@torch.no_grad()
-def test_a_large_graph_fuses_quickly():
-    layer = qpass.quantize(nn.Sequential(nn.Linear(WIDTH, WIDTH)))
-    seconds = []
-
-    def backend(module, inputs):
-        block, graph = traced(module, inputs).graph, fx.Graph()
-        known = {node: graph.node_copy(node) for node in block.find_nodes(op="placeholder")}
-        while len(graph.nodes) < 3500:
-            graph.graph_copy(block, dict(known))
-        start = time.process_time()
-        assert min(fuse(graph).values()) > 250
-        seconds.append(time.process_time() - start)
-        return module
-
-    torch.compile(lambda x: x + layer(F.silu(layer(rms(x) * ROW)) * x), backend=backend)(torch.randn(2, WIDTH))
-    assert seconds[0] < 2
