@@ -30,7 +30,8 @@ def path(subject: Subject, name: str) -> Path:
 
 def is_quickly_rounded(subject: Subject, name: str) -> bool:
     """Random weights have no accuracy to keep, and how codes were chosen does not change their speed."""
-    return name in qpass.PRESETS and qpass.PRESETS[name].has_coarse_weights and not subject.shape.is_pretrained
+    is_slow = name in qpass.PRESETS and (qpass.PRESETS[name].has_coarse_weights or _is_calibrated(name))
+    return is_slow and not subject.shape.is_pretrained
 
 
 def build(subject: Subject, name: str) -> None:

@@ -70,11 +70,11 @@ class Schedule:
         _say("Recording float32's logits")
         with Worker(self.threads) as worker:
             worker.call(artefacts.build_references, self.subject, jobs)
-            for entrant in self.entrants:
-                if (name := CONTENDERS[entrant.name].artefact) and not artefacts.path(self.subject, name).exists():
-                    _say(f"Quantizing to {name}")
-                    with entrant.noting_failure():
-                        worker.call(artefacts.build, self.subject, name)
+        for entrant in self.entrants:
+            if (name := CONTENDERS[entrant.name].artefact) and not artefacts.path(self.subject, name).exists():
+                _say(f"Quantizing to {name}")
+                with entrant.noting_failure(), Worker(self.threads) as worker:
+                    worker.call(artefacts.build, self.subject, name)
         for job in jobs:
             if not job.decodes:
                 multiply_adds = artefacts.load_reference(self.subject, job).multiply_adds

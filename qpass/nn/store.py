@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from qpass import ops
 from qpass.kernels.operands import TENSOR_FIELDS, Operands
+from qpass.kernels.pages import ask_for_huge_pages
 from qpass.numerics import packing
 
 SIGNATURE = "store_signature"
@@ -41,6 +42,7 @@ class PackedStore(nn.Module):
                 "_buffers": dict(zip(site._fields, site[:TENSOR_FIELDS], strict=False)),
             }
         super().__setstate__(state)
+        ask_for_huge_pages(self.codes)
         self._sign()
 
     def operands(self) -> Operands:
@@ -69,6 +71,7 @@ class PackedStore(nn.Module):
         self._buffers.update({name: held.contiguous() for name, held in self._buffers.items() if held is not None})
         site = ops.laid_out(self.operands())
         self.codes, self.groups = site.codes, site.groups
+        ask_for_huge_pages(self.codes)
         self._sign()
 
     def _sign(self) -> None:
