@@ -83,9 +83,9 @@ class Plan:
             torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
             for (shape, strides), dtype in zip(layouts, self._dtypes, strict=True)
         ]
-        slot_bytes = [-(-max(size, 0) // _ALIGNMENT) * _ALIGNMENT for size in slot_bytes]
-        arena = torch.empty(sum(slot_bytes), dtype=torch.uint8, device="cpu")
-        slots = itertools.accumulate(slot_bytes, initial=arena.data_ptr())
+        slot_bytes = [_aligned(max(size, 0)) for size in slot_bytes]
+        arena = np.empty(sum(slot_bytes) + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages, which fault less often.
+        slots = itertools.accumulate(slot_bytes, initial=_aligned(arena.ctypes.data))
         values = np.frombuffer(array.array("q", [0, *map(Tensor.data_ptr, (*inputs, *outputs)), *slots, *sizes]), "q")
         words = self._constants + values.take(self._bases) + values.take(self._extras)
 
@@ -95,6 +95,10 @@ class Plan:
         if failed := words[replay.FAILED_AT]:
             raise IndexError(f"An index is out of range in the compiled model's {self._names[failed]}")
         return outputs
+
+
+def _aligned(number: int) -> int:
+    return -(-number // _ALIGNMENT) * _ALIGNMENT
 
 
 def _share_memory(jobs: list[Job], given: set[Buffer]) -> tuple[dict[Buffer, int], list[Size]]:

@@ -104,9 +104,7 @@ class Assignment:
                 words += [index.size, index.stride]
                 lookups.append(loops.Lookup(number, index.wraps))
                 number += 1
-            forms.append(
-                loops.Operand(dtype, int(steps[-1]) if steps[-1] in (0, 1) else None, (*lookups,))
-            )
+            forms.append(loops.Operand(dtype, int(steps[-1]) if steps[-1] in (0, 1) else None, (*lookups,)))
         formula = substituted(self.formula, lambda source: read(source)._replace(arguments=(sources.index(source, 1),)))
         loop = loops.Loop(formula, tuple(forms), len(shape), self.sums)
         return Job(loops.worker(loop).address, tuple(words), math.prod(shape), self.name)

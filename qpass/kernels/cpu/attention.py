@@ -11,21 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qpass.kernels.cpu import isa
-from qpass.kernels.cpu.attention_bundle import (
-    ONE,
-    Sizes,
-    attend,
-    ceil_div,
-    inner,
-    lay_out,
-    merge,
-    start_rows,
-    write_rows,
-)
+from qpass.kernels.cpu.attention_bundle import ONE, Sizes, attend, lay_out, merge, start_rows, write_rows
 from qpass.kernels.cpu.attention_routines import all_routines
 from qpass.kernels.cpu.attention_rows import SQUARE
 from qpass.kernels.cpu.heap import allocate, clear, count_done, exchange, free
-from qpass.kernels.cpu.memory import claim, words_as
+from qpass.kernels.cpu.memory import ceil_div, claim, inner, words_as
 from qpass.kernels.cpu.native import call_at, compiled
 from qpass.kernels.cpu.unpack import LINE
 

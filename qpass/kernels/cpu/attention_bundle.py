@@ -3,14 +3,13 @@
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-import numba
 import numpy as np
 
 from qpass.kernels.cpu.attention_routines import Routines
 from qpass.kernels.cpu.attention_tiles import weight_of
 from qpass.kernels.cpu.functions import for_numba
 from qpass.kernels.cpu.heap import clear, pointer_to
-from qpass.kernels.cpu.memory import to_bfloat16
+from qpass.kernels.cpu.memory import ceil_div, inner, to_bfloat16
 from qpass.kernels.cpu.native import call_at
 from qpass.kernels.cpu.unpack import LINE
 
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
 ONE, _NEGLIGIBLE, _EXCLUDED = (int(np.float32(number).view(np.int32)) for number in (1, -1e30, -math.inf))
 
 _weight_of = for_numba(weight_of)
-# Only Numba calls these, and wrappers would take as long to compile as they do.
-inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 class Scratch(NamedTuple):
@@ -52,11 +49,6 @@ class Sizes(NamedTuple):
     query: int  # Floats kept for a row.
     sum: int
     block: int  # Keys.
-
-
-@inner
-def ceil_div(total: int, size: int) -> int:
-    return (total + size - 1) // size
 
 
 @inner

@@ -9,11 +9,19 @@ from numba import types
 from numba.extending import intrinsic
 
 from qpass.kernels.cpu import functions
-from qpass.kernels.cpu.vectors import I64
+from qpass.kernels.cpu.vectors import I64, prefetch
 
 # Every job begins with these words: a count of the parts claimed, and the threads. A job that meets an index out of
 # range clears the second.
 CLAIMED, THREADS = range(2)
+
+# For functions that only Numba calls: wrappers would take as long to compile as they do.
+inner = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+@inner
+def ceil_div(total: int, size: int) -> int:
+    return (total + size - 1) // size
 
 
 @intrinsic
@@ -22,6 +30,18 @@ def _as_pointer(typing: Any, address: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def _prefetch(typing: Any, pointer: Any) -> Any:
+    return types.void(types.voidptr), lambda context, builder, signature, values: prefetch(builder, values[0])
+
+
+@inner
+def fetch(address: int, size: int) -> None:
+    """Start to bring these bytes into the cache."""
+    for line in range(address, address + size, 64):
+        _prefetch(_as_pointer(line))
 
 
 def words_as(fields: Any) -> Any:

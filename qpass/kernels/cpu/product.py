@@ -8,7 +8,18 @@ import numpy as np
 
 from qpass.kernels.cpu.arrange import SUM_BYTES
 from qpass.kernels.cpu.fused import apply_function
-from qpass.kernels.cpu.memory import address_of, array_at, claim, floats_at, read_floats, to_bfloat16, words_as
+from qpass.kernels.cpu.memory import (
+    address_of,
+    array_at,
+    ceil_div,
+    claim,
+    fetch,
+    floats_at,
+    inner,
+    read_floats,
+    to_bfloat16,
+    words_as,
+)
 from qpass.kernels.cpu.native import call_at, compiled
 from qpass.kernels.cpu.rows import round_row, transform_row
 from qpass.kernels.cpu.tile import HEIGHT, STRIP
@@ -21,6 +32,7 @@ _BLOCK_BYTES = 192 * 1024
 _FEWEST_ROWS = 8 * HEIGHT
 # From this many rows on, narrow groups are widened to int8 before the product.
 _WORTH_WIDENING = 24
+_PART_BYTES, _MOST_TURNS = 2**19, 8
 
 
 class Job(NamedTuple):
@@ -75,21 +87,24 @@ class Job(NamedTuple):
 _read_job = words_as(Job)
 
 
-@numba.njit(forceinline=True)
-def _ceil_div(total: int, size: int) -> int:
-    return -(-total // size)
-
-
-@numba.njit(error_model="numpy")
-def _split(job: Job, row_bytes: int, strips: int) -> tuple[int, int]:
-    """The rows and the strips in each part of the job."""
+@inner
+def _split(job: Job, row_bytes: int, panels: int, panel_codes: int) -> tuple[int, int]:
+    """Into how many blocks of rows, and how many chunks of outputs. A part is one block's chunk."""
     sharing_rows = max(1, min(job.threads, job.rows // _FEWEST_ROWS))
     cached_rows = max(_FEWEST_ROWS, _BLOCK_BYTES // row_bytes)
-    blocks = _ceil_div(job.rows, cached_rows * sharing_rows) * sharing_rows
-    rows = min(job.rows, _ceil_div(job.rows, blocks * HEIGHT) * HEIGHT)
-    # Several parts a thread, so that one that starts late does not hold up the rest.
-    chunks = 1 if sharing_rows == job.threads else _ceil_div(4 * job.threads, blocks)
-    return rows, _ceil_div(strips, chunks)
+    blocks = ceil_div(job.rows, cached_rows * sharing_rows) * sharing_rows
+    if sharing_rows == job.threads:
+        return blocks, 1
+    # Several parts a thread, so that a slow one does not hold up the rest; but each begins with a wait for memory.
+    turns = min(ceil_div(job.rows * panels * panel_codes, job.threads * _PART_BYTES), _MOST_TURNS)
+    return blocks, ceil_div(turns * job.threads, blocks)
+
+
+@inner
+def _share(total: int, unit: int, index: int, shares: int) -> tuple[int, int]:
+    """The start and the end of one of equal shares, in whole units."""
+    units = ceil_div(total, unit)
+    return units * index // shares * unit, min(total, units * (index + 1) // shares * unit)
 
 
 @numba.njit(forceinline=True, error_model="numpy")
@@ -149,13 +164,12 @@ def _work(words: Any) -> None:
     length, widens = job.steps * STEP * 8 // job.bits, job.widen_panel != 0 and job.rows >= _WORTH_WIDENING
     arrange_row = job.arrange_widened if widens else job.arrange_row
     multiply_strip = job.multiply_widened if widens else job.multiply_strip
-    groups = _ceil_div(length, job.group_size) if job.words else 0
+    groups = ceil_div(length, job.group_size) if job.words else 0
     panel_codes, panel_words = job.steps * LINE, PANEL * groups * job.word_bytes
-    row_bytes = length * job.activation_bytes + _ceil_div(length, 2 * RUN) * 2 * SUM_BYTES
-    first_panel, last_panel = job.start // PANEL, _ceil_div(job.stop, PANEL)
-    strips = _ceil_div(last_panel - first_panel, STRIP // PANEL)
-    block_rows, chunk_strips = _split(job, row_bytes, strips)
-    chunks = _ceil_div(strips, chunk_strips)
+    row_bytes = length * job.activation_bytes + ceil_div(length, 2 * RUN) * 2 * SUM_BYTES
+    first_panel, last_panel = job.start // PANEL, ceil_div(job.stop, PANEL)
+    blocks, chunks = _split(job, row_bytes, last_panel - first_panel, panel_codes)
+    block_rows = ceil_div(job.rows, blocks * HEIGHT) * HEIGHT
 
     values, row_scales = np.empty(length, np.float32), np.empty(block_rows, np.float32)
     activations = np.empty((block_rows, row_bytes), np.uint8)
@@ -164,9 +178,12 @@ def _work(words: Any) -> None:
     totals, bias = np.empty((HEIGHT, STRIP), np.float32), np.zeros(STRIP, np.float32)
 
     prepared, part = -1, claim(words)
-    while part < _ceil_div(job.rows, block_rows) * chunks:
-        top, first_strip = part // chunks * block_rows, part % chunks * chunk_strips
-        rows = min(block_rows, job.rows - top)
+    for vector in (job.multiplier, job.shift, job.factor):
+        fetch(vector, 4 * LINE if vector else 0)
+    while part < blocks * chunks:
+        top, bottom = _share(job.rows, HEIGHT, part // chunks, blocks)
+        begin, end = _share(last_panel - first_panel, 2, part % chunks, chunks)
+        rows = bottom - top
         for row in range(rows if top != prepared else 0):
             row_scales[row] = _prepare_row(job, top + row, values, spare)
             first = row - row % HEIGHT
@@ -174,19 +191,21 @@ def _work(words: Any) -> None:
             call_at(arrange_row, (address_of(values), tile, row - first, height, length))
         prepared = top
 
-        for strip in range(first_strip, min(strips, first_strip + chunk_strips)):
-            panel = first_panel + strip * (STRIP // PANEL)
-            panels = min(STRIP // PANEL, last_panel - panel)
+        for panel in range(first_panel + begin, first_panel + end, STRIP // PANEL):
+            panels = min(STRIP // PANEL, first_panel + end - panel)
             codes, group_words = job.codes + panel * panel_codes, job.words + panel * panel_words
             if widens:
-                levels = _ceil_div(address_of(scratch), LINE) * LINE
+                levels = ceil_div(address_of(scratch), LINE) * LINE
                 for i in range(panels):
                     source = codes + i * panel_codes, group_words + i * panel_words
                     call_at(job.widen_panel, (*source, levels + i * PANEL * length, length, job.group_size))
                 codes = levels
-            left, right = max(job.start, panel * PANEL), min(job.stop, panel * PANEL + STRIP)
+            left, right = max(job.start, panel * PANEL), min(job.stop, (panel + panels) * PANEL)
             scale = floats_at(job.scale, left, right - left)
             _read_bias(job, left, bias[: right - left])
+            fetch(job.scale + 4 * left, 4 * STRIP)
+            if job.offset:
+                fetch(job.offset + 4 * right, 4 * STRIP)
             for row in range(0, rows, HEIGHT):
                 tile, height = address_of(activations) + row * row_bytes, min(HEIGHT, rows - row)
                 arguments = tile, codes, group_words, address_of(totals), height, panels, length, groups, job.group_size
