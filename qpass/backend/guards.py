@@ -5,31 +5,34 @@ from torch import fx
 from torch._dynamo.source import AttrSource, ChainedSource, DictGetItemSource, Source
 from torch._guards import Guard
 
-from qpass.nn.store import SIGNATURE
-
+_SIGNATURE = "qpass_signature"
 # Those about a value's kind. Guards that two inputs are one object stay, since fusion relies on them.
-_IMPLIED = ("TENSOR_MATCH", "CONSTANT_MATCH", "NONE_MATCH", "EQUALS_MATCH", "TYPE_MATCH", "SEQUENCE_LENGTH")
-_SIGNED = ("_buffers", "_parameters", "form")
+_IMPLIED = (
+    *("TENSOR_MATCH", "CONSTANT_MATCH", "NONE_MATCH", "EQUALS_MATCH", "TYPE_MATCH"),
+    *("SEQUENCE_LENGTH", "NOT_PRESENT_IN_GENERIC_DICT"),
+)
+# The attributes of weights and stores that their signatures describe.
+_SIGNED = ("start", "outputs", "transposed", "experts", "cast", "_buffers", "_parameters", "form")
 
 
 def drop_implied_guards() -> None:
-    """What a store's signature describes needs no guards, which would take a sixth of a small model's token.
+    """What a signature describes needs no guards, which would slow a small model's decoding by a tenth.
 
     The codes keep theirs, for tools that move a module's buffers behind its back.
     """
     guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
     sources = (guard.originating_source for guard in guards)
-    stores = {source.base.name for source in sources if isinstance(source, AttrSource) and source.member == SIGNATURE}
+    signed = {source.base.name for source in sources if isinstance(source, AttrSource) and source.member == _SIGNATURE}
 
-    def is_signed(source: Source) -> bool:
+    def is_described(source: Source) -> bool:
         if isinstance(source, DictGetItemSource) and source.index == "codes":
             return False
-        if isinstance(source, AttrSource) and source.member in _SIGNED and source.base.name in stores:
+        if isinstance(source, AttrSource) and source.member in _SIGNED and source.base.name in signed:
             return True
-        return isinstance(source, ChainedSource) and is_signed(source.base)
+        return isinstance(source, ChainedSource) and is_described(source.base)
 
     def is_implied(guard: Guard) -> bool:
-        return guard.create_fn_name() in _IMPLIED and is_signed(guard.originating_source)
+        return guard.create_fn_name() in _IMPLIED and (guard.name in signed or is_described(guard.originating_source))
 
     guards.inner = type(guards.inner)(guard for guard in guards if not is_implied(guard))
 

@@ -21,6 +21,7 @@ class Packed:
     experts: int
     transposed: bool
     chosen: Tensor | None
+    qpass_signature: str  # Its other fields but the store, for `backend.guards`.
 
 
 def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -13,6 +13,7 @@ class QuantizedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight: Any = self.weight
         if isinstance(weight, functions.Packed):
+            assert weight.qpass_signature  # Dynamo then guards this in place of the weight's fields.
             return functions.product(input, weight, self._parameters["bias"])
         return super().forward(input)  # The weight has been replaced, as by resizing a vocabulary.
 

@@ -12,8 +12,6 @@ from qpass.kernels.operands import TENSOR_FIELDS, Operands
 from qpass.kernels.pages import ask_for_huge_pages
 from qpass.numerics import packing
 
-SIGNATURE = "store_signature"
-
 
 class PackedStore(nn.Module):
     """The weights of every layer of one site, stacked. `state_dict()` has them in the plain layout."""
@@ -22,7 +20,7 @@ class PackedStore(nn.Module):
     groups: Tensor | None
     scale: Tensor
     multiplier: Tensor
-    store_signature = "unsigned"  # Its form, and its tensors' shapes, dtypes and device.
+    qpass_signature: str  # Its form, and its tensors' shapes, dtypes and device, for `backend.guards`.
 
     def __init__(self, plain: Operands, dtype: torch.dtype) -> None:
         super().__init__()
@@ -32,6 +30,7 @@ class PackedStore(nn.Module):
         # Follows casts in place of the float weights. It is a parameter because that is where code looks for a
         # model's dtype and device, and a model may have no other left.
         self.dtype_probe = nn.Parameter(torch.ones(1, dtype=dtype, device=plain.codes.device), requires_grad=False)
+        self._sign()
         self._lay_out()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -49,8 +48,7 @@ class PackedStore(nn.Module):
         # Straight from the dict, as attribute access on a module is slow, and this runs on every call. By key, or
         # Dynamo would guard the keys' order.
         held: Any = self._buffers
-        if not self.store_signature:  # Reading it makes Dynamo guard it, in place of all that it describes.
-            raise AssertionError
+        assert self.qpass_signature  # Reading it makes Dynamo guard it, in place of all that it describes.
         # fmt: off
         return Operands(
             held["codes"], held["scale"], held["offset"], held["shift"], held["multiplier"],
@@ -77,7 +75,7 @@ class PackedStore(nn.Module):
     def _sign(self) -> None:
         tensors = (*self._buffers.items(), *self._parameters.items())
         kinds = [(name, *held.shape, held.dtype, held.device) for name, held in tensors if held is not None]
-        self.store_signature = sys.intern(repr((self.form, kinds)))
+        self.qpass_signature = sys.intern(repr((self.form, kinds)))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def without_cast(tensor: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Modules keep their class and their `forward`. When their code hands the weight t
 sends products and lookups to our operators. Any other use gets a temporary float tensor, which is slow but right.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,15 @@ class QuantizedWeight(functions.Packed):
     experts: int = 0  # The height of the stack; 0 for a single matrix.
     chosen: Tensor | None = None  # After `stack[indices]`.
     cast: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if not torch.compiler.is_compiling():  # A view that is made in a graph is no input, and has no guards.
+            fields = self.start, self.outputs, self.transposed, self.experts, self.cast
+            vars(self)["qpass_signature"] = sys.intern(repr(fields))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
