@@ -63,7 +63,7 @@ def replace_with_plans(graph: fx.Graph) -> list[Plan]:
 def _stretches(graph: fx.Graph, lowering: Lowering) -> Iterator[Stretch]:
     stretch: Stretch = {}
     for node in graph.nodes:
-        if is_free(node):
+        if is_free(node) or node.op == "output":
             continue
         try:
             stretch[node] = lowering.steps(node)
@@ -74,6 +74,7 @@ def _stretches(graph: fx.Graph, lowering: Lowering) -> Iterator[Stretch]:
         else:
             if writes(node):
                 node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]
+    yield stretch
 
 
 def _is_worth_a_plan(stretch: Stretch) -> bool:
