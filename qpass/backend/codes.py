@@ -35,6 +35,7 @@ class Codes:
         self.on_expiry: list[Callable[[], Any]] = []
         parameters = list(filter(is_plain_parameter, owner.model.parameters()))
         self._watches = {id(parameter): Watch([parameter]) for parameter in parameters}
+        self._layouts = {id(parameter): _layout(parameter) for parameter in parameters}
         self._references = [weakref.ref(parameter, self.expire) for parameter in parameters]
         _follow_optimizers()
         _LIVE.append(self)
@@ -43,7 +44,9 @@ class Codes:
         return id(parameter) in self._watches
 
     def is_stale(self, parameter: Tensor) -> bool:
-        return self._watches[id(parameter)].has_changed([parameter])
+        """A new layout need not be watched on each call: Dynamo's guards see it, and it compiles again."""
+        key = id(parameter)
+        return _layout(parameter) != self._layouts[key] or self._watches[key].has_changed([parameter])
 
     def expire(self, _: Any = None) -> None:
         with contextlib.suppress(ValueError):
@@ -51,6 +54,10 @@ class Codes:
         while self.on_expiry:
             self.on_expiry.pop()()
         self.weights, self._watches, self._references = {}, {}, []
+
+
+def _layout(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
 
 
 def is_plain_parameter(value: Any) -> bool:
@@ -76,7 +83,7 @@ def _follow_optimizers() -> None:
     """A fused optimizer bumps no version counter, and a step may leave the sampled values as they were."""
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and _LIVE:  # A compiled step does bump them.
+        if not torch.compiler.is_dynamo_compiling() and _LIVE:  # A compiled step does bump them.
             stepped = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
             _expire_where(lambda codes, _: not codes.is_quantized, stepped)
 

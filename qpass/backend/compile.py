@@ -49,6 +49,10 @@ def _is_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     """Whether its operators are all that a call does: no gradient, no tensor subclass, no mode left switched."""
     if any(isinstance(value, Tensor) and type(value) not in (Tensor, nn.Parameter) for value in inputs):
         return False
+    # A trace loses the regions in inference mode, and only there may such tensors be written to.
+    is_given_one = any(isinstance(value, Tensor) and value.is_inference() for value in inputs)
+    if is_given_one and not torch.is_inference_mode_enabled() and _has_inference_region(module.graph):
+        return False
     modes = [torch.is_grad_enabled()]
     for node in module.graph.nodes:
         if node.target is torch._C._set_grad_enabled:
@@ -56,6 +60,10 @@ def _is_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
         elif modes[-1] and any(_requires_grad(source) for source in node.all_input_nodes):
             return False
     return modes[-1] == modes[0]
+
+
+def _has_inference_region(graph: fx.Graph) -> bool:
+    return any(node.target is torch.autograd.grad_mode._enter_inference_mode for node in graph.nodes)
 
 
 def _requires_grad(node: fx.Node) -> bool:

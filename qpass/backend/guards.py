@@ -18,11 +18,12 @@ _SIGNED = ("start", "outputs", "transposed", "experts", "cast", "_buffers", "_pa
 def drop_implied_guards() -> None:
     """What a signature describes needs no guards, which would slow a small model's decoding by a tenth.
 
-    The codes keep theirs, for tools that move a module's buffers behind its back.
+    Some tools move or cast a whole model behind its modules' backs. So the codes keep theirs, and one store keeps all.
     """
     guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
     sources = (guard.originating_source for guard in guards)
     signed = {source.base.name for source in sources if isinstance(source, AttrSource) and source.member == _SIGNATURE}
+    signed.discard(min((name for name in signed if name.endswith("store")), default=""))
 
     def is_described(source: Source) -> bool:
         if isinstance(source, DictGetItemSource) and source.index == "codes":

@@ -29,7 +29,7 @@ class QuantizedWeight(functions.Packed):
     cast: torch.dtype | None = None
 
     def __post_init__(self) -> None:
-        if not torch.compiler.is_compiling():  # A view that is made in a graph is no input, and has no guards.
+        if not torch.compiler.is_dynamo_compiling():  # A view that is made in a graph has no guards.
             fields = self.start, self.outputs, self.transposed, self.experts, self.cast
             vars(self)["qpass_signature"] = sys.intern(repr(fields))
 

@@ -288,6 +288,25 @@ def test_bad_options(options, message):
         compiled(mlp(32, 32), **options)(torch.randn(3, 32))
 
 
+@pytest.mark.parametrize("view", [lambda weight: weight[:10], torch.t])
+def test_a_weight_that_becomes_a_view_of_itself(view):
+    model, x = nn.Sequential(nn.Linear(32, 32, bias=False)), torch.randn(3, 32)
+    run = compiled(model)
+    assert_runs_as_quantized(run, model, x)
+    model[0].weight.data = view(model[0].weight.data)
+    assert_runs_as_quantized(run, model, x)
+
+
+def test_a_model_that_reads_its_weights_data():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight.data) + self.weight.data.new_ones(16)
+
+    model, x = Model(32, 16), torch.randn(3, 32)
+    with torch.no_grad():
+        assert SAME < relative_error(compiled(model)(x), model(x)) < 0.02
+
+
 def test_no_recipe_is_float_and_other_options_are_passed_on(seen):
     model, x = mlp(32, 32), torch.randn(3, 32)
     assert torch.equal(compiled(model, recipe=None, cpp_wrapper=False)(x), model(x))

@@ -1,5 +1,6 @@
 """Plans, held to eager PyTorch."""
 
+import copy
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -242,6 +243,16 @@ def _unplanned_between(x, y):
     return (z * 2 + y.t()) * z - 1, z.sort().values
 
 
+def _mean_of_picks(x, y):
+    places = (y > 0).long() + 2 * (x > 0)
+    return x[torch.arange(x.shape[0]), places[:, 0]].mean(-1) * 2 + 1, x * y[0][places].mean(-1, keepdim=True)
+
+
+def _fraction_of_a_size(x, y):
+    kept = int(x.shape[1] * 0.7)
+    return (x[:, :kept] * 2 + y[:, :kept]).tanh() - 1, F.interpolate(x[None], scale_factor=1.5) * 2
+
+
 def _scalars(x, y):
     return (x[0, 0] * 2 + y[1, 1]) * x[2, 2] + x.shape[0], torch.tensor([1.0, 2.0])[:, None] * x[:2] + x.shape[1] / 2
 
@@ -263,6 +274,61 @@ def test_views_writes_and_operators(function, dynamic):
         given, twin = x.clone(), x.clone()
         torch.testing.assert_close(fast(given, y), whole(twin, y), equal_nan=True, atol=3e-5, rtol=1e-5)
         torch.testing.assert_close(given, twin)
+
+
+def test_a_write_that_reads_its_own_target_sees_the_old_values(two_threads):
+    layer = qpass.quantize(nn.Sequential(nn.Linear(64, 64)), "w8a16")
+
+    def push(window, x):
+        z = layer(x)
+        z -= z[:, :1]
+        window[:, :-1] = window[:, 1:]
+        window[:, -1] = z
+
+    fast = compiled(push)
+    for _ in range(5):
+        window, x = torch.randn(2, 4096, 64), torch.randn(2, 64)
+        expected = torch.cat([window[:, 1:], (layer(x) - layer(x)[:, :1])[:, None]], 1)
+        fast(window, x)
+        torch.testing.assert_close(window, expected)
+
+
+def test_inference_mode_inside_the_compiled_function():
+    layer, places, x = (
+        qpass.quantize(nn.Sequential(nn.Linear(64, 64)), "w8a16"),
+        torch.tensor([1, 4]),
+        torch.randn(2, 64),
+    )
+
+    def step(cache):
+        with torch.inference_mode():
+            cache[places] = layer(x)
+            return cache.sum(0)
+
+    with torch.inference_mode():
+        cache, twin = torch.zeros(8, 64), torch.zeros(8, 64)
+    torch.testing.assert_close(compiled(step)(cache), step(twin))
+
+
+def test_a_cast_behind_the_models_back():
+    q, x = qpass.quantize(nn.Sequential(nn.Linear(64, 64, bias=False)), "w8a16"), torch.randn(3, 64).bfloat16()
+    fast = compiled(q)
+    assert fast(x).dtype == torch.float32
+    for parameter in q.parameters():
+        parameter.data = parameter.data.bfloat16()
+    assert fast(x).dtype == torch.bfloat16
+
+
+def test_a_model_that_is_copied_while_another_thread_compiles():
+    q, x, copies = qpass.quantize(mlp(32, 32)), torch.randn(3, 32), []
+
+    def backend(module, inputs):
+        with ThreadPoolExecutor(1) as pool:
+            copies.append(pool.submit(copy.deepcopy, q).result())
+        return module.forward
+
+    torch.compile(lambda x: x + 1, backend=backend)(x)
+    assert torch.equal(copies[0](x), q(x))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -149,3 +149,21 @@ def test_a_second_process_loads_the_kernel_from_disk(tmp_path):
     environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
     hits = [subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) for _ in range(2)]
     assert [int(count) for count in hits] == [0, 2]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_before_the_kernels_are_loaded():
+    script = """
+import os, signal, sys, torch
+from qpass import ops
+from qpass.kernels.operands import Operands
+torch.set_num_threads(2)
+site = ops.laid_out(Operands(torch.ones(512, 256, dtype=torch.int8), torch.ones(512), None, None, torch.ones(256)))
+torch.ones(2**22).exp()  # Starts OpenMP's threads.
+assert "numba" not in sys.modules
+if not (child := os.fork()):
+    signal.alarm(120)
+    os._exit(round(ops.linear(torch.ones(5, 256), None, 0, 512, site)[0, 0].item()) != 256)
+sys.exit(os.waitpid(child, 0)[1] != 0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -58,11 +58,8 @@ class Lowering:
             raise Declined("a write to overlapping memory")
         if options.get("pin_memory"):  # type: ignore[union-attr]
             raise Declined("pinned memory")
-        steps = list(rule(out, *arguments, **options))
-        for step in steps:
-            if isinstance(step, Assignment):
-                step.overwrites = writes(node)
-        return steps
+        steps: list[Any] = list(rule(out, *arguments, **options))
+        return [part for step in steps for part in step.in_place()] if writes(node) else steps
 
     def view(self, node: fx.Node) -> View:
         if node not in self._views:

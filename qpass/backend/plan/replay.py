@@ -14,7 +14,8 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from qpass.backend.plan.steps import Job
 from qpass.backend.plan.views import Address, Buffer, Size, View
-from qpass.kernels.cpu import launch, replay, threads
+from qpass.kernels import threads
+from qpass.kernels.cpu import launch, replay
 
 _ALIGNMENT = 64
 _THREADS = sympy.Symbol("threads")
@@ -28,7 +29,7 @@ def evaluator(symbols: Sequence[sympy.Symbol], sizes: Any) -> Callable[..., Any]
             return f"({''.join(f'{text(part)},' for part in size)})"
         return PythonPrinter().doprint(size)
 
-    return eval(f"lambda {','.join(map(str, symbols))}: {text(sizes)}", {"math": math})
+    return eval(f"lambda {','.join(map(str, symbols))}: {text(sizes)}", {"math": math, "torch": torch})
 
 
 class Plan:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -89,6 +89,13 @@ class Assignment:
         yield from (_view_of(source) for source in self.sources() if not isinstance(source, Count))
         yield from (index.indices for source in (self.target, *self.sources()) for index in _indices(source))
 
+    def in_place(self) -> list["Assignment"]:
+        """As a write to a tensor that has values. One that reads its own target elsewhere goes by way of a copy."""
+        if all(view.buffer is not self.written() or view == self.target for view in self.views_read()):
+            return [replace(self, overwrites=True)]
+        copy = View.scratch(self.shape, self.formula.dtype)
+        return [replace(self, target=copy), replace(self, formula=read(copy), overwrites=True)]
+
     def job(self) -> Job:
         sources = [self.target, *self.sources()]
         indices = [index.indices for source in sources for index in _indices(source)]
@@ -156,6 +163,8 @@ def fused(steps: list[Assignment | Job], kept: set[Buffer]) -> list[Assignment |
 
         def inlined(source: Source, reader: Assignment = step) -> Formula:
             if (writer := waiting.get(source)) is None or writer.shape != reader.shape:
+                return read(source)
+            if reader.sums and any(map(_indices, writer.sources())):  # A loop reads an index once for each row.
                 return read(source)
             absorbed.add(id(writer))
             return writer.formula

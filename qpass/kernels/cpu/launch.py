@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qpass.kernels import reference
-from qpass.kernels.cpu import isa, lookup, product, threads
+from qpass.kernels import reference, threads
+from qpass.kernels.cpu import isa, lookup, product
 from qpass.kernels.cpu.memory import THREADS
 from qpass.kernels.cpu.native import routine
 from qpass.kernels.cpu.unpack import Reader
