@@ -30,7 +30,7 @@ _EQUIVALENTS = SPELLED_OUT | {
     # Dynamo records these attributes as operators.
     torch.ops.aten.numpy_T: operator.attrgetter("T"),
     torch.ops.aten.mT: operator.attrgetter("mT"),
-    torch._C._autograd._get_data_attr: operator.attrgetter("data"),
+    torch._C._autograd._get_data_attr: operator.attrgetter("data"),  # type: ignore[attr-defined]
 }
 _DEPENDS_ON_VALUES = (DataDependentOutputException, symbolic_shapes.GuardOnDataDependentSymNode)
 

@@ -253,6 +253,10 @@ def _fraction_of_a_size(x, y):
     return (x[:, :kept] * 2 + y[:, :kept]).tanh() - 1, F.interpolate(x[None], scale_factor=1.5) * 2
 
 
+def _outer_product(x, y):
+    return (torch.bmm(x[:, :, None], y[:, None] * 2) + 1).cos(), torch.bmm(x[:, None], y[:, :, None])
+
+
 def _scalars(x, y):
     return (x[0, 0] * 2 + y[1, 1]) * x[2, 2] + x.shape[0], torch.tensor([1.0, 2.0])[:, None] * x[:2] + x.shape[1] / 2
 

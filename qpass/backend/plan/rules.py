@@ -86,6 +86,12 @@ def _index_copy(out: View, _: View, dim: int, index: View, source: View) -> Step
     yield Assignment(Indexed(out.narrow(axis, 0, 1), (by,)), cast(source, out.dtype), source.shape, "index_copy")
 
 
+def _outer_product(out: View, left: View, right: View) -> Steps:
+    if left.shape[-1] != 1 or not out.dtype.is_floating_point:
+        raise Declined("a product of matrices that are not quantized")
+    yield assign(out, apply("fmul", left, right), "bmm")
+
+
 def _as_rows(view: Any, copies: list[Assignment]) -> Any:
     """As the kernels read a matrix. A copy that this takes is added to `copies`."""
     if view is not None and view.dtype not in launch.NATIVE_DTYPES:
@@ -153,6 +159,7 @@ _RULES: dict[Any, Callable[..., Steps]] = {
     F.layer_norm: _layer_norm,
     aten.index.Tensor: _gather,
     aten.embedding.default: lambda out, table, indices, *_: _gather(out, table, [indices], wraps=False),
+    aten.bmm.default: _outer_product,  # As rotary embeddings find their angles.
     aten.index_copy_.default: _index_copy,
     qpass.linear.default: _product,
     qpass.fused_linear.default: _product,
