@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from qpass.backend import aten
 from qpass.backend.fuse import fuse
 from qpass.backend.fuse_sites import fuse_sites
-from qpass.backend.guards import drop_implied_guards, fix_float_settings
+from qpass.backend.guards import check_every_guarded_tensor, drop_implied_guards, fix_float_settings
 from qpass.backend.inductor import with_inductor
 
 
@@ -18,6 +18,7 @@ def compile_quantized(module: fx.GraphModule, inputs: Sequence[Any], options: di
     options = dict(options)
     wants_plan, is_inference = options.pop("plan", True), _is_inference(module, inputs)
     drop_implied_guards()
+    check_every_guarded_tensor()
     fix_float_settings(module.graph)
     fuse_sites(module.graph)
     module.recompile()

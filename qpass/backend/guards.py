@@ -38,6 +38,12 @@ def drop_implied_guards() -> None:
     guards.inner = type(guards.inner)(guard for guard in guards if not is_implied(guard))
 
 
+def check_every_guarded_tensor() -> None:
+    """Older Dynamo skips the parameters of an unchanged dict, and so misses a cast. A plan would misread them."""
+    if torch.__version__ < "2.14":
+        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
+
+
 def fix_float_settings(graph: fx.Graph) -> None:
     """`dynamic=True` makes inputs of modules' floats, such as a norm's epsilon, and kernels need constants."""
     if torch._dynamo.config.assume_static_by_default:  # Then a float is an input only once it has changed.

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import qpass
-from qpass.backend import codes, watch
+from qpass.backend import codes, guards, watch
 from qpass.backend.fuse_sites import LINEAR
 from tests.models import OwnTransformer, logits, mlp, randomized, relative_error, text_batches, tiny, tokens
 
@@ -26,6 +26,7 @@ def seen(monkeypatch):
 
     def as_it_is(module, inputs, options):
         assert torch._guards.TracingContext.try_get() is not None
+        guards.check_every_guarded_tensor()
         seen.graphs.append(module.graph)
         seen.options.append(options)
         seen.parameters.append([value.shape for value in inputs if isinstance(value, nn.Parameter)])

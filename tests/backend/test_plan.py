@@ -323,6 +323,14 @@ def test_a_cast_behind_the_models_back():
     assert fast(x).dtype == torch.bfloat16
 
 
+def test_a_float_model_that_is_cast_after_compiling():
+    model = tiny("llama", num_hidden_layers=1)
+    fast = compiled(model)
+    logits(fast)
+    model.bfloat16()
+    assert logits(fast).dtype == torch.bfloat16 and relative_error(logits(fast), logits(model)) < 0.05
+
+
 def test_a_model_that_is_copied_while_another_thread_compiles():
     q, x, copies = qpass.quantize(mlp(32, 32)), torch.randn(3, 32), []
 
