@@ -1,6 +1,6 @@
 """From Dynamo's graph, which has whatever the model called, to one of ATen operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,3 +21,17 @@ def traced(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
 
     with mode, enable_python_dispatcher():
         return make_fx(module)(*pytree.tree_map_only(Tensor, fake, list(inputs)))
+
+
+def without_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For running a trace: it has autocast's casts already, and nothing in it needs a gradient."""
+
+    def run(*arguments: Any) -> Any:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return function(*arguments)
+
+    return run
+
+
+def writes(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable

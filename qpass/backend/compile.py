@@ -34,16 +34,8 @@ def _planned(module: fx.GraphModule) -> Callable[..., Any]:
     fuse(module.graph)
     replace_with_plans(module.graph)
     module.recompile()
-    forward = module.forward
-    if not torch.is_grad_enabled() and not torch._C._is_any_autocast_enabled():
-        return forward
-
-    def without_modes(*arguments: Any) -> Any:
-        """The trace has autocast's casts already, and nothing in it needs a gradient."""
-        with torch.no_grad(), torch._C._DisableAutocast():
-            return forward(*arguments)
-
-    return without_modes
+    has_modes = torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
+    return aten.without_modes(module.forward) if has_modes else module.forward
 
 
 def _is_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:

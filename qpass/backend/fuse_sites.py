@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 import qpass.ops  # noqa: F401 (defines the operators)
+from qpass.backend.aten import writes
 
 LINEAR = torch.ops.qpass.linear.default
 
@@ -38,9 +39,7 @@ def _was_written_to(node: fx.Node) -> bool:
 
 def _is_barrier(node: fx.Node) -> bool:
     """A switch of grad mode, or a write in an ATen graph: no product moves across one."""
-    if isinstance(node.target, torch._ops.OpOverload):
-        return node.target._schema.is_mutable
-    return getattr(node.target, "__name__", "") in (
+    return writes(node) or getattr(node.target, "__name__", "") in (
         "_set_grad_enabled",
         "_enter_inference_mode",
         "_exit_inference_mode",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from qpass.backend.aten import traced
+from qpass.backend.aten import traced, without_modes
 from qpass.backend.fuse import fuse
 
 
@@ -23,7 +23,7 @@ def with_inductor(
     is_autocast = torch._C._is_any_autocast_enabled()
     with torch.no_grad(), torch._C._DisableAutocast() if is_autocast else contextlib.nullcontext():
         compiled = inductor(fused, inputs, config_patches=options)
-    return _without_autocast(compiled) if is_autocast else compiled
+    return without_modes(compiled) if is_autocast else compiled
 
 
 def _fused(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule | None:
@@ -40,7 +40,7 @@ def _fused(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule | No
     for part in result.modules():
         if isinstance(part, fx.GraphModule):
             _spell_out_constants(part)
-    _copy_origins(module, result)
+    copy_origins(module, result)
     return result
 
 
@@ -58,7 +58,7 @@ def _spell_out_constants(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _copy_origins(original: Any, copy: Any) -> None:
+def copy_origins(original: Any, copy: Any) -> None:
     """From these, AOTAutograd guards against aliased inputs, and tells CUDA graphs which inputs keep their address.
 
     Without them, each replay would first copy every weight, and a graph that writes to a cache would not be captured.
@@ -68,11 +68,3 @@ def _copy_origins(original: Any, copy: Any) -> None:
     for source, target in zip(*(module.graph.find_nodes(op="placeholder") for module in (original, copy)), strict=True):
         target._dynamo_source = source._dynamo_source
         target.meta["tensor_dict"] = source.meta.get("tensor_dict", {})
-
-
-def _without_autocast(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*arguments: Any) -> Any:
-        with torch._C._DisableAutocast():
-            return compiled(*arguments)
-
-    return run

@@ -21,6 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from qpass.backend.fast_paths import SPELLED_OUT
+from qpass.backend.inductor import copy_origins
 from qpass.nn import PackedStore, QuantizedWeight
 
 Weights = Mapping[int, QuantizedWeight]  # By position among the graph's inputs.
@@ -54,17 +55,12 @@ def layout_of(weights: Weights) -> Hashable:
 
 def substituted(module: fx.GraphModule, weights: Weights) -> tuple[fx.GraphModule, list[int]]:
     """A new graph, and the positions of the old inputs that it still takes. `store_tensors` come after those."""
-    graph = copy.deepcopy(module.graph)
-    inputs = graph.find_nodes(op="placeholder")
-    for node, original in zip(inputs, module.graph.find_nodes(op="placeholder"), strict=True):
-        node._dynamo_source = original._dynamo_source
-    _Substitution(graph, {inputs[position]: weight for position, weight in weights.items()}).run()
-    used = [position for position, node in enumerate(inputs) if not node._erased]
-    result = fx.GraphModule(module, graph)
-    # By these AOTAutograd knows a graph of Dynamo's, and reads which inputs keep their address.
-    result.meta.update(module.meta)
-    result._param_name_to_source = module._param_name_to_source
-    return result, used
+    result = fx.GraphModule(module, copy.deepcopy(module.graph))
+    copy_origins(module, result)
+    inputs = result.graph.find_nodes(op="placeholder")
+    _Substitution(result.graph, {inputs[position]: weight for position, weight in weights.items()}).run()
+    result.recompile()
+    return result, [position for position, node in enumerate(inputs) if not node._erased]
 
 
 def declare_static(module: fx.GraphModule, tensors: list[Tensor]) -> None:

@@ -12,8 +12,9 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from qpass.backend.aten import writes
 from qpass.backend.plan.canonical import canonicalize
-from qpass.backend.plan.lowering import Lowering, is_free, writes
+from qpass.backend.plan.lowering import Lowering, is_free
 from qpass.backend.plan.replay import Plan, evaluator
 from qpass.backend.plan.steps import Assignment, Job, fused
 from qpass.backend.plan.views import Declined, size_of

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from qpass.backend.plan.lowering import writes
+from qpass.backend.aten import writes
 from qpass.backend.plan.views import same, size_of
 
 aten = torch.ops.aten

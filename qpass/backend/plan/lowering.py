@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from qpass.backend.aten import writes
 from qpass.backend.plan.rules import rule_for
 from qpass.backend.plan.steps import Assignment, Job
 from qpass.backend.plan.views import Buffer, Declined, View, size_of
@@ -34,10 +35,6 @@ def is_free(node: fx.Node) -> bool:
         and not isinstance(node.target, torch._ops.OpOverload)
     )
     return node.op in ("placeholder", "get_attr") or is_size or viewed(node) is not None
-
-
-def writes(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def _is_plain(fake: Tensor) -> bool:

@@ -7,6 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from qpass.kernels.cpu.memory import add_atomically
 from qpass.kernels.cpu.vectors import I64, call
 
 
@@ -51,7 +52,7 @@ def count_done(typing: Any, address: Any) -> Any:
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: list[ir.Value]) -> ir.Value:
         counter = builder.inttoptr(values[0], I64.as_pointer())
-        return builder.add(builder.atomic_rmw("add", counter, I64(1), "acq_rel"), I64(1))
+        return builder.add(add_atomically(builder, counter, I64(1)), I64(1))
 
     return types.int64(types.int64), generate
 
