@@ -9,7 +9,8 @@ Target = Literal["torch", "onnx"]
 Bits = Literal[2, 3, 4, 5, 6, 7, 8]
 
 _GROUP_MULTIPLE = 32
-_WHOLE_MODEL = ("fold_scales", "rotation", "overrides")
+_FOR_ONNX = ("limit_pairs", "whole_zero_points", "convolutions")
+_WHOLE_MODEL = ("fold_scales", "rotation", "overrides", *_FOR_ONNX)
 _FRACTIONS = {"smoothing": ("auto", "awq", None), "activation_clip": ("auto",), "correction": ("auto", "fitted", None)}
 _HEAD: dict[str, Any] = {
     **{"weight_bits": 8, "group_size": "channel", "symmetric": True, "step_bits": "auto"},
@@ -40,6 +41,9 @@ class Recipe:
     curvature: Literal["auto", True, False] = "auto"
     # Given as a mapping from names to a preset's name or to fields. Kept as pairs, so that a recipe stays hashable.
     overrides: Any = ()
+    limit_pairs: Literal["auto", True, False] = "auto"
+    whole_zero_points: Literal["auto", True, False] = "auto"
+    convolutions: Literal["auto", True, False] = "auto"
 
     def __post_init__(self) -> None:
         for name, kind in typing.get_type_hints(Recipe).items():
@@ -151,6 +155,7 @@ def resolve(recipe: str | Recipe, target: str, has_data: bool, knows_paths: bool
     if recipe.fold_scales == "auto":
         # In our own kernels a scale is free, so there a fold is worth no risk of a reader that no trace showed.
         recipe = replace(recipe, fold_scales=target != "torch" or knows_paths)
+    recipe = replace(recipe, **{name: target == "onnx" for name in _FOR_ONNX if getattr(recipe, name) == "auto"})  # type: ignore[arg-type]
     for variant in (recipe, *(recipe.for_layer([dict(changes)], False) for _, changes in recipe.overrides)):
         if not has_data and (method := _needs_data(variant)):
             raise ValueError(f"{method} needs data: pass calibration=")

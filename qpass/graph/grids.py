@@ -16,7 +16,10 @@ def weight_grid(recipe: Recipe) -> WeightGrid | None:
         return None
     word = {4: groups.NARROW, 8: groups.WIDE}[int(recipe.step_bits)] if recipe.packs_codes else None
     size = recipe.group_size if isinstance(recipe.group_size, int) else None
-    return WeightGrid(recipe.weight_bits, recipe.symmetric, size, recipe.group_size == "tensor", word)
+    grid = WeightGrid(recipe.weight_bits, recipe.symmetric, size, recipe.group_size == "tensor", word)
+    return grid._replace(
+        limits_pairs=recipe.limit_pairs is True and word is None, whole_zero_points=recipe.whole_zero_points is True
+    )
 
 
 def input_grid(recipe: Recipe, device: torch.device) -> ActivationGrid | None:

@@ -153,16 +153,15 @@ def _shared_word(values: Tensor, grid: WeightGrid, channels: Channels, search: b
 
 def _best_words(values: Tensor, grid: WeightGrid, importance: Tensor, feedback: Tensor | None, search: bool) -> Tensor:
     """A word for each column of `values`: the best clip, then the best of its neighbours with errors fed forward."""
-    assert grid.word is not None
     step, zero = grid.covering(values.amin(0), values.amax(0))
     if not search:
-        return groups.encode(step, zero, grid.bits, grid.word)
+        return grid.encode(step, zero)
     if len(values) > _NEEDS_NO_CLIP or grid.bits < 4:
         steps = step * values.new_tensor(_CLIPS)[:, None]
-        words = groups.encode(steps, zero, grid.bits, grid.word)
+        words = grid.encode(steps, zero)
         step = steps.gather(0, trials.losses(values, grid.limits(words), importance, None).min(0, True).indices)[0]
     around = values.new_tensor([[0], [-1], [1]])
     steps = step + around * (0.05 * step).clamp(min=1)
-    zeros = zero + (0 if grid.symmetric else around[:, None] * (0.5 if grid.word == groups.NARROW else 1))
-    words = groups.encode(steps, zeros, grid.bits, grid.word).flatten(0, -2)
+    zeros = zero + (0 if grid.symmetric else around[:, None] * grid.zero_point_spacing)
+    words = grid.encode(steps, zeros).flatten(0, -2)
     return words.gather(0, trials.losses(values, grid.limits(words), importance, feedback).min(0, True).indices)[0]

@@ -1,6 +1,7 @@
 """The grids of weights: 2 to 8 bits, symmetric or not, for each tensor, output channel or group."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ class WeightGrid(NamedTuple):
     group_size: int | None = None  # None: the whole row.
     per_tensor: bool = False
     word: torch.dtype | None = None
+    limits_pairs: bool = False  # Of plain codes; see `int8.LARGEST_PAIR`.
+    whole_zero_points: bool = False  # A narrow word's half steps go unused.
 
     def size_for(self, width: int) -> int:
         stored = packing.padded(width, packing.RUN)
@@ -37,6 +40,7 @@ class WeightGrid(NamedTuple):
         if self.word != groups.NARROW:
             return step, -low / step
         least, most = groups.narrow_zero_points(self.bits)
+        least = math.ceil(least) if self.whole_zero_points else least
         step = step.maximum(high / (top - least)).maximum(-low / most)
         return step, (-low / step).clamp(least, most)
 
@@ -48,6 +52,8 @@ class WeightGrid(NamedTuple):
     def row_scales(self, weight: Tensor) -> Tensor:
         """The float scale of each row, as a column."""
         scale = self.steps(weight).amax(-1, keepdim=True)
+        if self.limits_pairs and weight.shape[1] > 1:
+            scale = scale.maximum(int8.pair_sums(weight).amax(-1, keepdim=True) / int8.LARGEST_PAIR)
         if self.word is not None:
             scale = scale / _LARGEST_STEP[self.word]
         if self.word == groups.NARROW:
@@ -63,6 +69,17 @@ class WeightGrid(NamedTuple):
         snapped = (grouped / step).round().clamp(-zero, 2**self.bits - 1 - zero) * step
         return snapped.flatten(-2)[:, : weight.shape[1]]
 
+    @property
+    def zero_point_spacing(self) -> float:
+        return 0.5 if self.word == groups.NARROW and not self.whole_zero_points else 1
+
+    def encode(self, step: Tensor, zero: Tensor) -> Tensor:
+        """The words nearest to a step and a zero point."""
+        assert self.word is not None
+        if self.word == groups.NARROW and self.whole_zero_points:
+            zero = zero.round().clamp(min=math.ceil(groups.narrow_zero_points(self.bits)[0]))
+        return groups.encode(step, zero, self.bits, self.word)
+
     def limits(self, words: Tensor) -> Tensor:
         """For each word: its step, its origin, and its lowest and highest code, stacked in float."""
         return _limits_of_every_word(self.bits, self.word, words.device)[:, words.long()]
@@ -70,7 +87,7 @@ class WeightGrid(NamedTuple):
     def stored(self, levels: Tensor, words: Tensor) -> Tensor:
         """The plain codes that have these levels."""
         if self.word is None:
-            return levels.to(torch.int8)
+            return (int8.limit_pairs(levels) if self.limits_pairs else levels).to(torch.int8)
         width = levels.shape[1]
         parts = groups.decode(words, self.bits)
         step, origin = (part.repeat_interleave(self.size_for(width), -1)[:, :width] for part in parts)

@@ -8,17 +8,20 @@ import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common
 
-from qpass.exporters.onnx import qdq
+from qpass.exporters.onnx import convolutions, qdq
 from qpass.exporters.trace import Traced
+
+_CODES = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT4)
 
 
 def convert(traced: Traced) -> ir.Model:
+    convolutions.rewrite(traced)
     program = torch.onnx.export(
         traced.program,
         input_names=traced.input_names,
         output_names=traced.output_names,
         opset_version=qdq.OPSET,
-        custom_translation_table=_translations(traced),
+        custom_translation_table=_translations(traced) | convolutions.translations(traced),
         optimize=False,
         verbose=False,
     )
@@ -56,7 +59,7 @@ def _tidy(model: ir.Model) -> None:
 
 def _should_fold(node: ir.Node) -> bool | None:
     """Folding a reader of codes would store its weight in float. None leaves the choice to the optimizer."""
-    return False if any(value is not None and value.dtype == ir.DataType.UINT8 for value in node.inputs) else None
+    return False if any(value is not None and value.dtype in _CODES for value in node.inputs) else None
 
 
 def _name_axes(graph: ir.Graph) -> None:
