@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -17,6 +17,9 @@ from qpass.graph.batches import as_call, calls_from
 from qpass.graph.setup import private_copy, start_program
 from qpass.integrations import adapter_for
 from qpass.recipe import Recipe, Target, resolve
+
+if TYPE_CHECKING:
+    from qpass.exporters.onnx.report import OnnxReport
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -79,18 +82,29 @@ def evaluate(
     return compare(model, reference, calls_from(data, "data", plain, adapter, tokenizer), adapter)
 
 
-def export_onnx(model: nn.Module, path: str | os.PathLike[str], example_inputs: Any = None) -> None:
-    """Write a quantized model as a float32 QDQ graph with free batch and length. After an error, `path` is as it was.
+def export_onnx(
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    example_inputs: Any = None,
+    *,
+    tokenizer: Any = None,
+    kv_cache: bool = True,
+    standard_only: bool = False,
+) -> "OnnxReport":
+    """Write a quantized model as an ONNX graph, checked in onnxruntime. After an error, every file is as it was.
 
     Args:
-        path: the file to write. Weights above 2 GB go beside it, in `<path>.data`.
+        path: the file to write, or a folder for `model.onnx`. Weights above 2 GB go beside it, in `<file>.data`.
         example_inputs: one small batch to trace, where none can be inferred.
+        tokenizer: to write beside a language model. By default, the one that came with it.
+        kv_cache: give a language model its cache as inputs and outputs, and the files that clients generate from.
+        standard_only: use none of onnxruntime's own operators.
     """
     from qpass.exporters.onnx import export  # Its libraries are an extra.
 
     model = _uncompiled(model)
     adapter = adapter_for(model)
-    export(model, path, _example(example_inputs, model, adapter), adapter)
+    return export(model, path, _example(example_inputs, model, adapter), adapter, tokenizer, kv_cache, standard_only)
 
 
 def _calibration_data(calibration: Any, adapter: Adapter, tokenizer: Any, model: nn.Module) -> list[Call]:

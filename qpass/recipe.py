@@ -9,8 +9,8 @@ Target = Literal["torch", "onnx"]
 Bits = Literal[2, 3, 4, 5, 6, 7, 8]
 
 _GROUP_MULTIPLE = 32
-_FOR_ONNX = ("limit_pairs", "whole_zero_points", "convolutions")
-_WHOLE_MODEL = ("fold_scales", "rotation", "overrides", *_FOR_ONNX)
+_FOR_RUNTIME = ("online_block", "centring", "limit_pairs", "whole_zero_points", "convolutions")
+_WHOLE_MODEL = ("fold_scales", "rotation", "overrides", *_FOR_RUNTIME)
 _FRACTIONS = {"smoothing": ("auto", "awq", None), "activation_clip": ("auto",), "correction": ("auto", "fitted", None)}
 _HEAD: dict[str, Any] = {
     **{"weight_bits": 8, "group_size": "channel", "symmetric": True, "step_bits": "auto"},
@@ -41,6 +41,8 @@ class Recipe:
     curvature: Literal["auto", True, False] = "auto"
     # Given as a mapping from names to a preset's name or to fields. Kept as pairs, so that a recipe stays hashable.
     overrides: Any = ()
+    online_block: Literal["auto", 16, 32, 64, 128] = "auto"
+    centring: Literal["auto", True, False] = "auto"
     limit_pairs: Literal["auto", True, False] = "auto"
     whole_zero_points: Literal["auto", True, False] = "auto"
     convolutions: Literal["auto", True, False] = "auto"
@@ -155,13 +157,20 @@ def resolve(recipe: str | Recipe, target: str, has_data: bool, knows_paths: bool
     if recipe.fold_scales == "auto":
         # In our own kernels a scale is free, so there a fold is worth no risk of a reader that no trace showed.
         recipe = replace(recipe, fold_scales=target != "torch" or knows_paths)
-    recipe = replace(recipe, **{name: target == "onnx" for name in _FOR_ONNX if getattr(recipe, name) == "auto"})  # type: ignore[arg-type]
+    recipe = _for_runtime(recipe, target == "onnx")
     for variant in (recipe, *(recipe.for_layer([dict(changes)], False) for _, changes in recipe.overrides)):
         if not has_data and (method := _needs_data(variant)):
             raise ValueError(f"{method} needs data: pass calibration=")
         if target == "onnx" and not _has_onnx_form(settle(variant, has_data, False)):
             raise ValueError(f"This {variant.format} recipe has no ONNX form. The nearest are 'w4a8' and 'w8a8'")
     return recipe
+
+
+def _for_runtime(recipe: Recipe, is_onnx: bool) -> Recipe:
+    """What is free inside our kernels is a node of its own in onnxruntime."""
+    usual: dict[str, Any] = dict.fromkeys(_FOR_RUNTIME, is_onnx)
+    usual |= {"online_block": 32 if is_onnx else 128, "centring": not is_onnx or recipe.activations != "dynamic"}
+    return replace(recipe, **{name: value for name, value in usual.items() if getattr(recipe, name) == "auto"})
 
 
 def _needs_data(recipe: Recipe) -> str | None:
@@ -177,7 +186,9 @@ def _needs_data(recipe: Recipe) -> str | None:
 
 
 def _has_onnx_form(recipe: Recipe) -> bool:
-    return not (recipe.packs_codes and recipe.step_bits == 8) and recipe.activation_bits == 8 and not recipe.clips_input
+    stays_packed = recipe.has_coarse_weights and recipe.activations != "static"
+    has_fast_weights = stays_packed or not recipe.packs_codes or recipe.step_bits == 4
+    return has_fast_weights and recipe.activation_bits == 8 and not recipe.clips_input
 
 
 def settle(recipe: Recipe, has_data: bool, has_stand_in: bool) -> Recipe:

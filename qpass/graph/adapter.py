@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from qpass.graph.decoder import Decoder
+
 Path = Callable[[nn.Module], Any]
 
 
@@ -81,6 +83,10 @@ class Adapter:
     def for_export(self, model: nn.Module, example: Call) -> Call:
         """The example with the inputs and outputs that an exported graph should have."""
         return example
+
+    def decoder(self, model: nn.Module, example: Call | None) -> Decoder | None:
+        """None unless the model writes text from tokens, and the example, if any, has nothing else."""
+        return None
 
     def for_analysis(self, model: nn.Module, call: Call) -> Call:
         """The call, asking for every output that a fold has to leave as it is."""

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from qpass.graph.adapter import Adapter, Call, Path, device_of
+from qpass.graph.decoder import Decoder
+from qpass.integrations.calls import accepted, cache_argument, random_tokens
+from qpass.integrations.decoder import TransformersDecoder
 from qpass.integrations.sampling import ROWS, sample_text
 
 _EXAMPLE_SHAPE = (2, 7)
@@ -22,7 +25,7 @@ class TransformersAdapter(Adapter):
         config, generator = model.config, torch.Generator().manual_seed(0)
         match model.main_input_name:
             case "input_ids":
-                main = _random_tokens(model, _EXAMPLE_SHAPE)
+                main = random_tokens(model, _EXAMPLE_SHAPE)
             case "pixel_values":
                 size = config.image_size
                 sides = (size, size) if isinstance(size, int) else size
@@ -37,7 +40,7 @@ class TransformersAdapter(Adapter):
         return self.prepare(model, Call((), {model.main_input_name: main}))
 
     def for_analysis(self, model: Any, call: Call) -> Call:
-        return Call(call.args, call.kwargs | _accepted(model, output_hidden_states=True))
+        return Call(call.args, call.kwargs | accepted(model, output_hidden_states=True))
 
     def knows_paths(self, model: Any) -> bool:
         return all(self._is_trusted(type(module)) for module in model.modules())
@@ -46,7 +49,7 @@ class TransformersAdapter(Adapter):
         if model.main_input_name != "input_ids":
             return list(filter(None, [self.example(model)]))
         length = min(_STAND_IN_LENGTH, self.context_length(model) or _STAND_IN_LENGTH)
-        rows = _random_tokens(model, (tokens // _STAND_IN_LENGTH, length))
+        rows = random_tokens(model, (tokens // _STAND_IN_LENGTH, length))
         return [self.prepare(model, Call((row[None],), {})) for row in rows]
 
     def count_tokens(self, model: Any, data: list[Call]) -> int | None:
@@ -55,9 +58,9 @@ class TransformersAdapter(Adapter):
         return sum(call.kwargs["input_ids"].numel() for call in data if call.kwargs.get("input_ids") is not None)
 
     def own_samples(self, model: Any, tokenizer: Any) -> list[Call]:
-        if not model.can_generate() or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        if not _is_decoder(model):
             return super().own_samples(model, tokenizer)
-        rows = sample_text(model, tokenizer, _random_tokens(model, (ROWS, 1)), self.context_length(model))
+        rows = sample_text(model, tokenizer, random_tokens(model, (ROWS, 1)), self.context_length(model))
         return [self.prepare(model, Call((row[None],), {})) for row in rows]
 
     def heads(self, model: Any) -> list[nn.Parameter]:
@@ -77,13 +80,18 @@ class TransformersAdapter(Adapter):
         labels = inputs.pop("labels", None)
         if model.config.is_encoder_decoder and inputs.keys().isdisjoint(("decoder_input_ids", "decoder_inputs_embeds")):
             inputs |= _decoder_inputs(model, inputs, labels)
-        return Call((), inputs | _accepted(model, use_cache=False))
+        return Call((), inputs | accepted(model, use_cache=False))
 
     def for_export(self, model: Any, example: Call) -> Call:
         inputs = {name: value for name, value in example.kwargs.items() if name != "output_hidden_states"}
         if "input_ids" in inputs and inputs.get("attention_mask") is None:
-            inputs |= _accepted(model, attention_mask=torch.ones_like(inputs["input_ids"]))
-        return Call((), inputs | _accepted(model, return_dict=True))
+            inputs |= accepted(model, attention_mask=torch.ones_like(inputs["input_ids"]))
+        return Call((), inputs | accepted(model, return_dict=True))
+
+    def decoder(self, model: Any, example: Call | None) -> Decoder | None:
+        given = {name for name, value in (example.kwargs if example else {}).items() if value is not None}
+        is_plain = given <= {"input_ids", "attention_mask", "use_cache", "return_dict"}
+        return TransformersDecoder(model) if _is_decoder(model) and is_plain else None
 
     def context_length(self, model: Any) -> int | None:
         length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -102,25 +110,14 @@ class TransformersAdapter(Adapter):
         model.save_pretrained = _refuse_to_save
 
 
+def _is_decoder(model: Any) -> bool:
+    return model.can_generate() and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
+
+
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
     raise NotImplementedError(
         "from_pretrained would load a quantized model's folder as random float layers. Save its state_dict() instead"
     )
-
-
-def _accepted(model: Any, **options: Any) -> dict[str, Any]:
-    parameters = inspect.signature(type(model).forward).parameters
-    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-    return {name: value for name, value in options.items() if takes_any or name in parameters}
-
-
-def _random_tokens(model: Any, shape: tuple[int, int]) -> Tensor:
-    """By Zipf's law, since vocabularies tend to list common tokens first."""
-    config = model.config.get_text_config()
-    uniform = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-    tokens = (config.vocab_size**uniform).long() - 1
-    padding = getattr(config, "pad_token_id", None)
-    return tokens if padding is None else torch.where(tokens == padding, (padding + 1) % config.vocab_size, tokens)
 
 
 def _decoder_inputs(model: Any, inputs: dict[str, Any], labels: Tensor | None) -> dict[str, Tensor]:
@@ -131,7 +128,7 @@ def _decoder_inputs(model: Any, inputs: dict[str, Any], labels: Tensor | None) -
     elif "input_ids" in inputs:
         labels, mask = inputs["input_ids"], inputs.get("attention_mask")
     else:
-        labels, mask = _random_tokens(model, (len(inputs[model.main_input_name]), _EXAMPLE_SHAPE[1])), None
+        labels, mask = random_tokens(model, (len(inputs[model.main_input_name]), _EXAMPLE_SHAPE[1])), None
     assert labels is not None
     mask = torch.ones_like(labels) if mask is None else mask
     start = torch.full_like(labels[:, :1], getattr(model.config, "decoder_start_token_id", None) or 0)
@@ -165,6 +162,6 @@ def _decoding(model: Any, inputs: dict[str, Any]) -> Any:
     name = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
     tokens = inputs.pop(name)
     inputs = {key: value for key, value in inputs.items() if not key.endswith("attention_mask")} | {"use_cache": True}
-    cache = "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+    cache = cache_argument(model)
     first = model(**inputs, **{name: tokens[:, :-1]})
     return model(**inputs, **{name: tokens[:, -1:], cache: first[cache]})

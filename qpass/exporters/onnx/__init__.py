@@ -1,61 +1,87 @@
-"""The ONNX exporter: `torch.export`, one product a site, then QDQ nodes in place of each qpass operator."""
+"""The ONNX exporter: choose an interface, trace it, translate it, check it in onnxruntime, and only then write it."""
 
 import os
-from pathlib import Path
+import warnings
+from typing import Any
 
 import torch
 from torch import nn
 
-from qpass.backend.fuse_sites import fuse_sites
+from qpass.evidence.summary import has_record, summarize
+from qpass.exporters.inputs import call_to_trace
+from qpass.exporters.interface import Interface, WholeCall
 from qpass.exporters.trace import trace
 from qpass.graph.adapter import Adapter, Call
-from qpass.nn import PackedStore, QuantizedWeight
-from qpass.numerics import groups
+from qpass.graph.decoder import Decoder
+from qpass.graph.setup import private_copy
 
 try:
+    import onnx_ir as ir
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    from qpass.exporters.onnx import files
+    from qpass.exporters.onnx.cached import Cached, FusedCached
+    from qpass.exporters.onnx.check import check_file, check_interface
     from qpass.exporters.onnx.convert import convert
-    from qpass.exporters.onnx.files import save
+    from qpass.exporters.onnx.genai import write_client_files
+    from qpass.exporters.onnx.report import OnnxReport, label_products, read_products
+    from qpass.exporters.onnx.support import review_formats
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"ONNX export needs {error.name}: install qpass with its 'onnx' extra", name=error.name
     ) from error
 
 
-def export(model: nn.Module, path: str | os.PathLike[str], example: Call | None, adapter: Adapter) -> None:
-    destination = Path(path)
-    if destination.is_dir():
-        raise IsADirectoryError(f"{destination} is a folder. Give the name of a file, such as model.onnx")
-    if not destination.parent.is_dir():
-        raise FileNotFoundError(f"The folder {destination.parent} does not exist")
-    _require_onnx_form(model)
+def export(
+    model: nn.Module,
+    destination: str | os.PathLike[str],
+    example: Call | None,
+    adapter: Adapter,
+    tokenizer: Any,
+    kv_cache: bool,
+    standard_only: bool,
+) -> OnnxReport:
+    path, notes = files.model_path(destination), review_formats(model, standard_only)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-        traced = trace(model, example, adapter)
-        fuse_sites(traced.program.graph)
-        traced.program.graph_module.recompile()
+        twin = private_copy(model).to("cpu", torch.float32)
+        decoder = adapter.decoder(twin, example) if kv_cache else None
+        interface, graph = _best_form(twin, example, adapter, decoder, standard_only, notes)
+        labels = label_products(graph, summarize(model).layers if has_record(model) else {})
+        ClearMetadataAndDocStringPass()(graph)  # It has stack traces, with the user's paths.
+        with files.staging(path) as (staged, scratch):
+            if isinstance(interface, Cached):
+                notes += write_client_files(interface, staged / path.name, tokenizer)
+            if spared := files.spare_other_files(staged, path):
+                notes.append(f"Not written, as files from elsewhere have their names: {', '.join(spared)}.")
+            files.save(graph, staged / path.name)
+            del graph
+            error, optimized = check_file(staged / path.name, interface, scratch)
+            integer, floats = read_products(optimized, labels)
+            if slow := [product.layer for product in floats if product.is_slow]:
+                warnings.warn(
+                    f"onnxruntime will decode these weights on every run, which is slow: {slow}", stacklevel=3
+                )
+            return OnnxReport(files.commit(staged, scratch, path), error, integer, floats, tuple(notes))
+
+
+def _best_form(
+    model: nn.Module,
+    example: Call | None,
+    adapter: Adapter,
+    decoder: Decoder | None,
+    standard_only: bool,
+    notes: list[str],
+) -> tuple[Interface, ir.Model]:
+    """Adds a note for each better form that the model does not fit."""
+    forms = {} if standard_only else {FusedCached: "Attention is not fused"}
+    for kind, loss in {**forms, Cached: "No KV cache"}.items() if decoder else ():
         try:
-            converted = convert(traced)
-        except torch.onnx.OnnxExporterError as error:
-            raise ValueError(f"This model has no ONNX form: {_first_cause(error)}") from error
-    save(converted, destination)
-
-
-def _first_cause(error: BaseException) -> BaseException:
-    return error if error.__cause__ is None else _first_cause(error.__cause__)
-
-
-def _require_onnx_form(model: nn.Module) -> None:
-    stores = [module for module in model.modules() if isinstance(module, PackedStore)]
-    if not stores:
-        raise ValueError("This model has no quantized layer. Pass it through qpass.quantize, or use torch.onnx.export")
-    if any(store.codes.is_floating_point() for store in stores):
-        raise ValueError("This model's recipe has weight_bits=None, so it has no integer weights to export")
-    for site in (store.operands() for store in stores):
-        if site.groups is not None and site.groups.dtype != groups.NARROW:
-            raise ValueError("This model's groups have 8-bit steps, which have no ONNX form. Use 'w4a8' or 'w8a8'")
-        if site.input_bits not in (0, 8) or site.input_clip is not None:
-            raise ValueError("Activations that are clipped or under 8 bits have no ONNX form. Use 'w4a8' or 'w8a8'")
-    for prefix, module in model.named_modules():
-        for name, weight in vars(module).items():
-            if isinstance(weight, QuantizedWeight) and weight.experts:
-                layer = f"{prefix}.{name}".lstrip(".")
-                raise ValueError(f"{layer} is a stack of experts, which ONNX export cannot express")
+            assert decoder is not None
+            cached = kind(model, decoder)
+            check_interface(cached)
+            return cached, convert(trace(cached), standard_only)
+        except Exception as refusal:  # A model's own code may raise anything at a call that it was not written for.
+            cause = str(refusal).strip().partition("\n")[0]
+            notes.append(f"{loss}: {cause.rstrip('.')}.")
+    whole = WholeCall(model, call_to_trace(model, example, adapter))
+    return whole, convert(trace(whole), standard_only)

@@ -1,4 +1,4 @@
-"""From a traced program to an ONNX model: torch's exporter for the float operators, and `qdq` for ours."""
+"""From a traced program to an ONNX model: torch's exporter for the float operators, and translations for ours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,45 +7,88 @@ import onnx_ir as ir
 import onnxscript.optimizer
 import torch
 from onnx_ir.passes import common
+from torch import fx
+from torch._guards import detect_fake_mode
 
-from qpass.exporters.onnx import convolutions, qdq
+from qpass.backend.fuse_sites import LINEAR, fuse_sites
+from qpass.exporters.interface import Interface
+from qpass.exporters.onnx import attention, convolutions, products
+from qpass.exporters.onnx.cached import Cached
+from qpass.exporters.onnx.nodes import ONNXRUNTIME, OPSET
+from qpass.exporters.onnx.norms import fuse_norms
 from qpass.exporters.trace import Traced
 
-_CODES = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT4)
+_CODES = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT4, ir.DataType.INT4)
 
 
-def convert(traced: Traced) -> ir.Model:
-    convolutions.rewrite(traced)
-    program = torch.onnx.export(
-        traced.program,
-        input_names=traced.input_names,
-        output_names=traced.output_names,
-        opset_version=qdq.OPSET,
-        custom_translation_table=_translations(traced) | convolutions.translations(traced),
-        optimize=False,
-        verbose=False,
+def convert(traced: Traced, standard_only: bool) -> ir.Model:
+    """Its nodes still have torch's notes of where they came from."""
+    interface = traced.interface
+    _fuse_sites(traced.program.graph)
+    tables = (
+        attention.absorb_projections(traced, interface.decoder.context_length) if isinstance(interface, Cached) else []
     )
+    traced.program.graph_module.recompile()
+    convolutions.rewrite(traced)
+    ours = _translations(traced, products.Style(standard_only, isinstance(interface, Cached)))
+    try:
+        program = torch.onnx.export(
+            traced.program,
+            input_names=list(interface.inputs),
+            output_names=interface.outputs,
+            opset_version=OPSET,
+            custom_translation_table=ours | attention.translations(tables) | convolutions.translations(traced),
+            optimize=False,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise ValueError(f"This model has no ONNX form: {_first_cause(error)}") from error
     assert program is not None
-    _tidy(program.model)
-    _name_axes(program.model.graph)
+    _tidy(program.model, standard_only)
+    _name_axes(program.model.graph, interface)
     return program.model
 
 
-def _translations(traced: Traced) -> dict[Any, Callable[..., ir.Value]]:
+def _fuse_sites(graph: fx.Graph) -> None:
+    """Gives the new nodes their fake results, and the name of the site's first layer."""
+    firsts = {node.args[4]: node.meta for node in reversed(graph.nodes) if node.target is LINEAR}
+    known = set(graph.nodes)
+    fuse_sites(graph)
+    interpreter = fx.Interpreter(graph.owning_module)
+    for node in (node for node in graph.nodes if node not in known):
+        interpreter.env = {source: source.meta["val"] for source in node.all_input_nodes}
+        with detect_fake_mode(list(interpreter.env.values())):  # type: ignore[union-attr]
+            node.meta["val"] = interpreter.run_node(node)
+        if node.target is LINEAR:
+            node.meta["nn_module_stack"] = firsts[node.args[4]]["nn_module_stack"]
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    return error if error.__cause__ is None else _first_cause(error.__cause__)
+
+
+def _translations(traced: Traced, style: products.Style) -> dict[Any, Callable[..., ir.Value]]:
+    lookups = traced.program.graph.find_nodes(op="call_function", target=torch.ops.qpass.weight_rows.default)
+    tables = {node.args[3].name for node in lookups}
+
     # The site's tensors arrive as names without values, so they are read from its store.
     def linear(x: Any, bias: Any, start: int, stop: int, codes: Any, *rest: Any) -> Any:
-        return qdq.linear(x, bias, start, stop, traced.stores[codes.name].operands())
+        site = traced.stores[codes.name].operands()
+        return products.linear(x, bias, range(start, stop), site, codes.name in tables, style)
 
     def weight_rows(indices: Any, start: int, stop: int, codes: Any, *rest: Any) -> Any:
-        return qdq.weight_rows(indices, start, stop, traced.stores[codes.name].operands())
+        return products.weight_rows(indices, range(start, stop), traced.stores[codes.name].operands())
 
     return {torch.ops.qpass.linear.default: linear, torch.ops.qpass.weight_rows.default: weight_rows}
 
 
-def _tidy(model: ir.Model) -> None:
+def _tidy(model: ir.Model, standard_only: bool) -> None:
     """onnxscript's optimizer without its rewrite rules, which are slow on a deep model and know nothing of codes."""
+    model.opset_imports[ONNXRUNTIME] = 1
     common.InlinePass()(model)
     onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
+    common.RemoveUnusedNodesPass()(model)
+    fuse_norms(model, standard_only)
     ir.passes.Sequential(
         common.RemoveUnusedNodesPass(),
         common.RemoveUnusedOpsetsPass(),
@@ -53,7 +96,6 @@ def _tidy(model: ir.Model) -> None:
         common.DeduplicateHashedInitializersPass(),  # Each use of a weight brought its own copy.
         common.OutputFixPass(),
         common.NameFixPass(),
-        common.ClearMetadataAndDocStringPass(),  # It has stack traces, with the user's paths.
     )(model)
 
 
@@ -62,16 +104,13 @@ def _should_fold(node: ir.Node) -> bool | None:
     return False if any(value is not None and value.dtype in _CODES for value in node.inputs) else None
 
 
-def _name_axes(graph: ir.Graph) -> None:
+def _name_axes(graph: ir.Graph, interface: Interface) -> None:
     """Readable names in place of torch's symbols. An axis that the trace fixed has its size for a symbol."""
     names: dict[str, str | int] = {}
     for value in graph.inputs:
-        symbols = [str(size) for size in value.shape or ()]
-        # A trace may not see that a mask has the axes of what it covers.
-        is_main = value is graph.inputs[0] or (value.name == "attention_mask" and len(symbols) == 2)
-        usual = dict(enumerate(("batch", "length") if len(symbols) <= 3 else ("batch",))) if is_main else {}
-        for axis, symbol in enumerate(symbols):
-            names.setdefault(symbol, int(symbol) if symbol.isdigit() else usual.get(axis, f"{value.name}_axis_{axis}"))
+        for axis, usual in interface.free_axes(str(value.name)).items():
+            symbol = str((value.shape or ())[axis])
+            names.setdefault(symbol, int(symbol) if symbol.isdigit() else usual or f"{value.name}_axis_{axis}")
     for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
         if value.shape is not None:
             value.shape = ir.Shape([names.get(str(size), size) for size in value.shape])

@@ -1,0 +1,125 @@
+"""The qpass operators as ONNX nodes, in forms that onnxruntime runs on integer kernels. `kernels.reference` is their twin."""
+
+from typing import NamedTuple
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from qpass.exporters.onnx import blocked
+from qpass.exporters.onnx.nodes import constant, op, scalar, stays_float
+from qpass.kernels import reference
+from qpass.kernels.operands import Operands
+from qpass.numerics import hadamard, int8, packing
+
+_ZERO_POINT = 128
+
+
+class Style(NamedTuple):
+    standard_only: bool
+    decodes: bool  # Most runs will have one row.
+
+
+def linear(x: ir.Value, bias: ir.Value | None, rows: range, site: Operands, is_table: bool, style: Style) -> ir.Value:
+    """`is_table`: an embedding reads the same codes, which it can only if they are bytes."""
+    x, addend = _transformed(x, site), _addend(site, rows, bias)
+    if not is_table and blocked.fits(site):
+        return blocked.product(x, addend, rows, site, _stored_width(site), style.standard_only)
+    codes, scale = _codes(site, rows), site.scale[rows.start : rows.stop]
+    if not site.rounds_input:
+        # onnxruntime folds this on loading. Its kernel for packed bytes is many times slower than float.
+        product = op.MatMul(x, _decoded(constant(codes), codes, constant(scale)))
+        stays_float(product, "its recipe keeps activations float, so its weight is decoded once, on loading")
+    elif site.input_scale is None:
+        # A scale for each row does not fuse, so it goes around a product whose own scale is fixed.
+        peak = op.ReduceMax(op.Abs(x), [-1])
+        # In onnxruntime a row of zeros gives some codes, which its peak then zeroes. Elsewhere it may give NaN.
+        peak = op.Max(peak, scalar(int8.SMALLEST_SCALE)) if style.standard_only else peak
+        product = op.Mul(_integer_product(op.Div(x, peak), 1 / int8.LARGEST, codes, scale, style), peak)
+    else:
+        product = _integer_product(x, site.input_scale.item(), codes, scale, style)
+        if not style.decodes:
+            # Sub, even of zeros: onnxruntime joins MatMul and a following Add into a Gemm, which then runs in float.
+            return op.Sub(product, constant(torch.zeros_like(scale)) if addend is None else op.Neg(addend))
+    return product if addend is None else op.Add(product, addend)
+
+
+def weight_rows(indices: ir.Value, rows: range, site: Operands) -> ir.Value:
+    """Reads columns of the matrix that `linear` multiplies by, so that a tied embedding is stored once."""
+    flat, codes, width = op.Reshape(indices, [-1]), _codes(site, rows), len(site.multiplier)
+    picked = op.Transpose(op.Gather(constant(codes), flat, axis=1), perm=[1, 0])
+    values = _decoded(picked, codes, op.Gather(constant(site.scale[rows.start : rows.stop, None]), flat))
+    if site.block > 1:
+        values = _in_blocks(values, hadamard.matrix(site.block, codes.device), 2, site)
+    if _stored_width(site) > width:
+        values = op.Slice(values, [0], [width], [1])
+    shape = op.Concat(op.Shape(indices), constant(torch.tensor([width])), axis=0)
+    return op.Reshape(_multiplied(values, site.multiplier), shape, allowzero=1)
+
+
+def _integer_product(x: ir.Value, input_scale: float, codes: Tensor, scale: Tensor, style: Style) -> ir.Value:
+    grid = scalar(input_scale), scalar(_ZERO_POINT, torch.uint8)
+    # On every call, onnxruntime rescales a scale for each output in a slow loop. For one row, a Mul is faster.
+    inner = torch.tensor(1.0) if style.decodes else scale
+    zero_points = torch.full_like(inner, _zero_point(codes), dtype=codes.dtype)
+    weight = op.DequantizeLinear(constant(codes), constant(inner), constant(zero_points), axis=1)
+    product = op.MatMul(op.DequantizeLinear(op.QuantizeLinear(x, *grid), *grid), weight)
+    return op.Mul(product, constant(scale)) if style.decodes else product
+
+
+def _transformed(x: ir.Value, site: Operands) -> ir.Value:
+    assert x.shape is not None
+    rank, multiplier, mixing = len(x.shape), site.multiplier, hadamard.matrix(site.block, site.multiplier.device)
+    padding = _stored_width(site) - len(multiplier)
+    if site.shift is not None and site.shift.any():
+        x = op.Sub(x, constant(site.shift))
+    if site.block > 1 and not padding and _is_close(multiplier.view(-1, site.block), multiplier[: site.block]):
+        return _in_blocks(x, multiplier[: site.block, None] * mixing, rank, site)
+    x = _multiplied(x, multiplier)
+    x = op.Pad(x, [0, padding], None, [-1]) if padding else x
+    return _in_blocks(x, mixing, rank, site) if site.block > 1 else x
+
+
+def _is_close(values: Tensor, others: Tensor) -> bool:
+    """A folded scale leaves a last bit or two behind."""
+    return torch.allclose(values, others, rtol=5e-7, atol=0)
+
+
+def _multiplied(x: ir.Value, multiplier: Tensor) -> ir.Value:
+    return x if _is_close(multiplier, torch.ones(())) else op.Mul(x, constant(multiplier))
+
+
+def _in_blocks(x: ir.Value, matrix: Tensor, rank: int, site: Operands) -> ir.Value:
+    kept, width = [0] * (rank - 1), _stored_width(site)
+    mixed = op.MatMul(op.Reshape(x, [*kept, width // site.block, site.block]), constant(matrix))
+    stays_float(mixed, f"a rotation of blocks of {site.block}, which no weight could take over")
+    return op.Reshape(mixed, [*kept, width])
+
+
+def _addend(site: Operands, rows: range, bias: ir.Value | None) -> ir.Value | None:
+    if site.offset is None or not (offset := site.offset[rows.start : rows.stop]).any():
+        return bias
+    return constant(offset) if bias is None else op.Add(constant(offset), bias)
+
+
+def _stored_width(site: Operands) -> int:
+    """Only a Hadamard transform puts anything in the padding."""
+    return packing.padded(len(site.multiplier)) if site.block > 1 else len(site.multiplier)
+
+
+def _codes(site: Operands, rows: range) -> Tensor:
+    """A byte for each level, as [inputs, outputs]. Signed ones are faster, but only some never saturate."""
+    signed = reference.levels(site, lambda stored: packing.plain_rows(stored, rows.start, rows.stop))
+    if signed.is_floating_point():
+        raise ValueError("An embedding whose groups have 8-bit steps has no ONNX form. Leave the head at 8 bits")
+    signed = signed[:, : _stored_width(site)]
+    return (signed if int8.never_saturates(signed) else signed.view(torch.uint8) ^ _ZERO_POINT).T.contiguous()
+
+
+def _zero_point(codes: Tensor) -> int:
+    return 0 if codes.dtype.is_signed else _ZERO_POINT
+
+
+def _decoded(some: ir.Value, codes: Tensor, scale: ir.Value) -> ir.Value:
+    values = op.Cast(some, to=ir.DataType.FLOAT)
+    return op.Mul(op.Sub(values, scalar(_ZERO_POINT)) if _zero_point(codes) else values, scale)
