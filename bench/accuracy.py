@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 import qpass
-from bench import llm_compressor, models, onnx_models, rows, torchao_w8a8
+from bench import llm_compressor, models, rows, torchao_w8a8
 from bench.methods import METHODS
 
 WINDOW = 512
@@ -48,10 +48,6 @@ ROWS: dict[str, Callable[[nn.Module, list[Tensor]], nn.Module]] = {
     **{f"qpass {name}, calibrated": partial(with_qpass, preset=name, data=True) for name in ("w4a16", "w4a8", "w4a4")},
     "qpass w4a16, no data, head too": partial(with_qpass, preset="w4a16", data=False, head=True),
     **{f"method: {name}": partial(with_qpass, preset=recipe, data=True) for name, recipe in METHODS.items()},
-    "qpass onnx w8a8, no data, head too": lambda model, _: onnx_models.from_qpass(model, "w8a8"),
-    "qpass onnx w8a8, calibrated, head too": lambda model, windows: onnx_models.from_qpass(model, "w8a8", windows),
-    "qpass onnx w8a8-static, head too": lambda model, windows: onnx_models.from_qpass(model, "w8a8-static", windows),
-    "onnxruntime quantize_dynamic, head too": lambda model, _: onnx_models.from_quantize_dynamic(model),
     **{
         f"llm-compressor {method}{tuning}": partial(llm_compressor.quantize, method=method, hadamard=bool(tuning))
         for method in typing.get_args(llm_compressor.Method)

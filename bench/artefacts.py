@@ -35,7 +35,7 @@ def is_quickly_rounded(subject: Subject, name: str) -> bool:
 
 
 def build(subject: Subject, name: str) -> None:
-    with _writing(path(subject, name)) as unfinished:
+    with writing(path(subject, name)) as unfinished:
         if name in GGUF_FORMATS:
             gguf_files.write_quantized(subject.load(), name, unfinished)
             return
@@ -54,7 +54,7 @@ def build_references(subject: Subject, jobs: list[Job]) -> None:
     missing = [job for job in jobs if not _reference_path(subject, job).exists()]
     model = subject.load() if missing else None
     for job in missing:
-        with _writing(_reference_path(subject, job)) as unfinished:
+        with writing(_reference_path(subject, job)) as unfinished:
             torch.save(tuple(reference.record(model, job, subject.inputs(job))), unfinished)
 
 
@@ -71,7 +71,7 @@ def _reference_path(subject: Subject, job: Job) -> Path:
 
 
 @contextlib.contextmanager
-def _writing(destination: Path) -> Iterator[Path]:
+def writing(destination: Path) -> Iterator[Path]:
     """An interrupted build leaves no file that a later run would trust."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination.parent) as folder:

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import nn
 
-from bench import artefacts, models, onnx_models, torchao_w8a8
+from bench import artefacts, models, torchao_w8a8
 from bench.jobs import Job
 from bench.llama_cpp_runner import LlamaCpp
-from bench.runners import AsInReadme, Compiled, Eager, Frozen, Onnx, Runner
+from bench.runners import AsInReadme, Compiled, Eager, Frozen, Runner
 from bench.shapes import Subject
 
 PROCESS_BYTES = 0.5e9
@@ -54,10 +54,6 @@ def _pytorch(name: str, convert: Callable[[nn.Module], nn.Module], bytes_a_weigh
     }
 
 
-def _onnx(export: Callable[[Subject], nn.Module], bytes_a_weight: float) -> Contender:
-    return Contender(lambda subject: Onnx(export(subject)), bytes_a_weight, kinds=("prefill",))
-
-
 def _torchao(model: nn.Module) -> nn.Module:
     """What it leaves unquantized runs in bfloat16 where the CPU has instructions for that."""
     is_native = torch.cpu._is_avx512_bf16_supported()
@@ -82,10 +78,4 @@ CONTENDERS = {
     **_pytorch("torchao w8a8", _torchao, 2),
     **_pytorch("bfloat16", models.in_bfloat16, 2),
     **_pytorch("float32", lambda model: model, 4),
-    "onnx qpass w8a8": _onnx(lambda subject: onnx_models.from_qpass(subject.load(), "w8a8"), 4),
-    "onnx qpass w8a8-static": _onnx(
-        lambda subject: onnx_models.from_qpass(subject.load(), "w8a8-static", subject.calibration()), 4
-    ),
-    "onnx quantize_dynamic": _onnx(lambda subject: onnx_models.from_quantize_dynamic(subject.load()), 4),
-    "onnx float32": _onnx(lambda subject: onnx_models.from_float(subject.load()), 8),
 }

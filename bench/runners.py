@@ -1,4 +1,4 @@
-"""How PyTorch and onnxruntime do a job."""
+"""How PyTorch does a job."""
 
 import contextlib
 import functools
@@ -159,16 +159,6 @@ class AsInReadme(Eager):
 
     def _cache_option(self, job: Job, prompt: Tensor) -> dict[str, Cache]:
         return super()._cache_option(job, prompt) if job.has_made_up_context else {}
-
-
-class Onnx(Runner):
-    """The graphs have no KV cache, and give every position's logits: these rows compare with each other only."""
-
-    def __init__(self, session: nn.Module) -> None:
-        self.session = session
-
-    def run_pass(self, job: Job, batch: Tensor) -> Tensor:
-        return self.session(batch)[:, -1]
 
 
 def _weight_bytes(model: nn.Module) -> int:

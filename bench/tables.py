@@ -16,8 +16,6 @@ COMPARISONS = [
     ("llama.cpp at 8 bits", ["qpass w8*"], ["llama.cpp Q8_0*"]),
     ("llama.cpp at 4 bits", ["qpass w4*"], ["llama.cpp Q4_0*"]),
     ("bfloat16 compiled", ["qpass w?a16 compiled"], ["bfloat16 compiled"]),
-    ("onnx float32", ["onnx qpass *"], ["onnx float32"]),
-    ("onnx quantize_dynamic", ["onnx qpass *"], ["onnx quantize_dynamic"]),
 ]
 FIRST_RESULT_PEER = "torchao w8a8 compiled"
 

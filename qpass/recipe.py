@@ -9,7 +9,7 @@ Target = Literal["torch", "onnx"]
 Bits = Literal[2, 3, 4, 5, 6, 7, 8]
 
 _GROUP_MULTIPLE = 32
-_FOR_RUNTIME = ("online_block", "centring", "limit_pairs", "whole_zero_points", "convolutions")
+_FOR_RUNTIME = ("online_block", "centring", "limit_pairs", "signed_steps", "convolutions")
 _WHOLE_MODEL = ("fold_scales", "rotation", "overrides", *_FOR_RUNTIME)
 _FRACTIONS = {"smoothing": ("auto", "awq", None), "activation_clip": ("auto",), "correction": ("auto", "fitted", None)}
 _HEAD: dict[str, Any] = {
@@ -44,7 +44,7 @@ class Recipe:
     online_block: Literal["auto", 16, 32, 64, 128] = "auto"
     centring: Literal["auto", True, False] = "auto"
     limit_pairs: Literal["auto", True, False] = "auto"
-    whole_zero_points: Literal["auto", True, False] = "auto"
+    signed_steps: Literal["auto", True, False] = "auto"
     convolutions: Literal["auto", True, False] = "auto"
 
     def __post_init__(self) -> None:

@@ -1,7 +1,6 @@
 """The grids of weights: 2 to 8 bits, symmetric or not, for each tensor, output channel or group."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
@@ -23,7 +22,7 @@ class WeightGrid(NamedTuple):
     per_tensor: bool = False
     word: torch.dtype | None = None
     limits_pairs: bool = False  # Of plain codes; see `int8.LARGEST_PAIR`.
-    whole_zero_points: bool = False  # A narrow word's half steps go unused.
+    signed_steps: bool = False  # A zero point is one of the two middle codes: a symmetric grid, perhaps mirrored.
 
     def size_for(self, width: int) -> int:
         stored = packing.padded(width, packing.RUN)
@@ -32,15 +31,17 @@ class WeightGrid(NamedTuple):
     def covering(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The step and the zero point, neither rounded, whose codes just span a range and zero."""
         low, high = low.clamp(max=0), high.clamp(min=0)
+        middle = 2 ** (self.bits - 1)
+        if self.signed_steps and not self.symmetric:
+            step = (high.maximum(-low) / middle).maximum(high.minimum(-low) / (middle - 1))
+            return step.clamp(min=int8.SMALLEST_SCALE), middle - (high > -low).to(low)
         if self.symmetric:
-            middle = 2 ** (self.bits - 1)
             return (high.maximum(-low) / (middle - 1)).clamp(min=int8.SMALLEST_SCALE), torch.full_like(low, middle)
         top = 2**self.bits - 1
         step = ((high - low) / top).clamp(min=int8.SMALLEST_SCALE)
         if self.word != groups.NARROW:
             return step, -low / step
         least, most = groups.narrow_zero_points(self.bits)
-        least = math.ceil(least) if self.whole_zero_points else least
         step = step.maximum(high / (top - least)).maximum(-low / most)
         return step, (-low / step).clamp(least, most)
 
@@ -71,13 +72,13 @@ class WeightGrid(NamedTuple):
 
     @property
     def zero_point_spacing(self) -> float:
-        return 0.5 if self.word == groups.NARROW and not self.whole_zero_points else 1
+        return 0.5 if self.word == groups.NARROW and not self.signed_steps else 1
 
     def encode(self, step: Tensor, zero: Tensor) -> Tensor:
         """The words nearest to a step and a zero point."""
         assert self.word is not None
-        if self.word == groups.NARROW and self.whole_zero_points:
-            zero = zero.round().clamp(min=math.ceil(groups.narrow_zero_points(self.bits)[0]))
+        if self.signed_steps:
+            zero = zero.clamp(2 ** (self.bits - 1) - 1, 2 ** (self.bits - 1))
         return groups.encode(step, zero, self.bits, self.word)
 
     def limits(self, words: Tensor) -> Tensor:

@@ -37,14 +37,20 @@ def product(
     )
     codes = packing.unpack(packing.plain_rows(site.codes, rows.start, rows.stop), site.bits)[:, :width]
     scales, zero_points = step * site.scale[rows.start : rows.stop, None], (origin // step).to(torch.uint8)
-    is_symmetric = bool((zero_points == _MIDDLE).all())  # The kernel is faster without zero points.
+    codes = F.pad(codes, (0, blocks * size - width)).view(-1, blocks, size)
+    # The kernel is faster without zero points, which a grid can do without if it or its mirror image is centred.
+    if is_symmetric := site.bits < _BITS or bool(((zero_points == _MIDDLE) | (zero_points == _MIDDLE - 1)).all()):
+        sign = torch.where((zero_points == _MIDDLE - 1) & (site.bits == _BITS), -1, 1).to(torch.int8)
+        centred = (codes.view(torch.int8) - zero_points.view(torch.int8)[..., None]) * sign[..., None]
+        codes, scales = (centred + _MIDDLE).view(torch.uint8), scales * sign
     if standard_only:
+        codes = codes.flatten(1)[:, :width]
         kind = ir.DataType.INT4 if is_symmetric else ir.DataType.UINT4
         stored = [_nibbles((codes ^ _MIDDLE if is_symmetric else codes).T, kind), constant(scales.T)]
         stored += [] if is_symmetric else [_nibbles(zero_points.T, kind)]
         result = op.MatMul(x, op.DequantizeLinear(*stored, axis=0, block_size=size))
         return result if addend is None else op.Add(result, addend)
-    packed = _paired(F.pad(codes, (0, blocks * size - width))).unflatten(1, (blocks, -1))
+    packed = _paired(codes)
     inputs = [
         x,
         constant(packed),

@@ -16,6 +16,7 @@ from qpass.exporters.onnx import attention, convolutions, products
 from qpass.exporters.onnx.cached import Cached
 from qpass.exporters.onnx.nodes import ONNXRUNTIME, OPSET
 from qpass.exporters.onnx.norms import fuse_norms
+from qpass.exporters.onnx.reshapes import drop_needless_reshapes
 from qpass.exporters.trace import Traced
 
 _CODES = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT4, ir.DataType.INT4)
@@ -87,6 +88,7 @@ def _tidy(model: ir.Model, standard_only: bool) -> None:
     model.opset_imports[ONNXRUNTIME] = 1
     common.InlinePass()(model)
     onnxscript.optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
+    drop_needless_reshapes(model.graph)
     common.RemoveUnusedNodesPass()(model)
     fuse_norms(model, standard_only)
     ir.passes.Sequential(
