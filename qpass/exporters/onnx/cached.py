@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qpass.exporters.interface import Interface, Run
-from qpass.exporters.onnx.attention import cached_attention
+from qpass.exporters.onnx.cached_attention import cached_attention
 from qpass.graph.decoder import Decoder
 from qpass.graph.nodes import Declined
 

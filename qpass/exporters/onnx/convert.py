@@ -12,7 +12,8 @@ from torch._guards import detect_fake_mode
 
 from qpass.backend.fuse_sites import LINEAR, fuse_sites
 from qpass.exporters.interface import Interface
-from qpass.exporters.onnx import attention, convolutions, products
+from qpass.exporters.onnx import cached_attention, convolutions, products
+from qpass.exporters.onnx.attention import attention
 from qpass.exporters.onnx.cached import Cached
 from qpass.exporters.onnx.nodes import ONNXRUNTIME, OPSET
 from qpass.exporters.onnx.norms import fuse_norms
@@ -27,18 +28,21 @@ def convert(traced: Traced, standard_only: bool) -> ir.Model:
     interface = traced.interface
     _fuse_sites(traced.program.graph)
     tables = (
-        attention.absorb_projections(traced, interface.decoder.context_length) if isinstance(interface, Cached) else []
+        cached_attention.absorb_projections(traced, interface.decoder.context_length)
+        if isinstance(interface, Cached)
+        else []
     )
     traced.program.graph_module.recompile()
     convolutions.rewrite(traced)
     ours = _translations(traced, products.Style(standard_only, isinstance(interface, Cached)))
+    ours |= cached_attention.translations(tables) | convolutions.translations(traced)
     try:
         program = torch.onnx.export(
             traced.program,
             input_names=list(interface.inputs),
             output_names=interface.outputs,
             opset_version=OPSET,
-            custom_translation_table=ours | attention.translations(tables) | convolutions.translations(traced),
+            custom_translation_table=ours,
             optimize=False,
             verbose=False,
         )
@@ -80,7 +84,11 @@ def _translations(traced: Traced, style: products.Style) -> dict[Any, Callable[.
     def weight_rows(indices: Any, start: int, stop: int, codes: Any, *rest: Any) -> Any:
         return products.weight_rows(indices, range(start, stop), traced.stores[codes.name].operands())
 
-    return {torch.ops.qpass.linear.default: linear, torch.ops.qpass.weight_rows.default: weight_rows}
+    return {
+        torch.ops.qpass.linear.default: linear,
+        torch.ops.qpass.weight_rows.default: weight_rows,
+        torch.ops.aten.scaled_dot_product_attention.default: attention,
+    }
 
 
 def _tidy(model: ir.Model, standard_only: bool) -> None:

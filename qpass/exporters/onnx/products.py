@@ -22,7 +22,9 @@ class Style(NamedTuple):
 
 def linear(x: ir.Value, bias: ir.Value | None, rows: range, site: Operands, is_table: bool, style: Style) -> ir.Value:
     """`is_table`: an embedding reads the same codes, which it can only if they are bytes."""
-    x, addend = _transformed(x, site), _addend(site, rows, bias)
+    assert x.shape is not None
+    rank = len(x.shape)
+    x, addend = _transformed(x, rank, site), _addend(site, rows, bias)
     if not is_table and blocked.fits(site):
         return blocked.product(x, addend, rows, site, _stored_width(site), style.standard_only)
     codes, scale = _codes(site, rows), site.scale[rows.start : rows.stop]
@@ -39,8 +41,8 @@ def linear(x: ir.Value, bias: ir.Value | None, rows: range, site: Operands, is_t
     else:
         product = _integer_product(x, site.input_scale.item(), codes, scale, style)
         if not style.decodes:
-            # Sub, even of zeros: onnxruntime joins MatMul and a following Add into a Gemm, which then runs in float.
-            return op.Sub(product, constant(torch.zeros_like(scale)) if addend is None else op.Neg(addend))
+            # onnxruntime joins a MatMul and a following Add into a Gemm, which then runs in float. This parts them.
+            product = op.Reshape(product, [0] * rank)
     return product if addend is None else op.Add(product, addend)
 
 
@@ -67,9 +69,8 @@ def _integer_product(x: ir.Value, input_scale: float, codes: Tensor, scale: Tens
     return op.Mul(product, constant(scale)) if style.decodes else product
 
 
-def _transformed(x: ir.Value, site: Operands) -> ir.Value:
-    assert x.shape is not None
-    rank, multiplier, mixing = len(x.shape), site.multiplier, hadamard.matrix(site.block, site.multiplier.device)
+def _transformed(x: ir.Value, rank: int, site: Operands) -> ir.Value:
+    multiplier, mixing = site.multiplier, hadamard.matrix(site.block, site.multiplier.device)
     padding = _stored_width(site) - len(multiplier)
     if site.shift is not None and site.shift.any():
         x = op.Sub(x, constant(site.shift))
