@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qpass.kernels import reference
+from qpass.kernels import convolution, reference
 from qpass.kernels.operands import FUNCTIONS, TENSOR_FIELDS, Fused, Operands
 from qpass.numerics import packing
+from qpass.numerics.patches import Window
 
 # Each operator ends with a range of the site's outputs, and the fields of `Operands`.
 _SITE = (
@@ -28,6 +29,10 @@ _library.define(
     tags=(torch.Tag.cudagraph_unsafe,),  # It reads `experts` on the host.
 )
 _library.define(f"weight_rows(Tensor indices, {_SITE}) -> Tensor")
+_WINDOW = "int[] kernel, int[] stride, int[] before, int[] after, int[] dilation, int channel_groups"
+_library.define(f"convolution(Tensor x, Tensor? bias, {_WINDOW}, {_SITE}) -> Tensor")
+
+TWIN = "torch twin"
 
 
 class Kernel(NamedTuple):
@@ -49,7 +54,7 @@ def kernel_for(codes: Tensor) -> Kernel:
         return _native_kernel("cpu")
     if codes.is_cuda and not codes.is_floating_point() and _triton_serves(codes.device):
         return _native_kernel("gpu")
-    return Kernel("torch twin", reference.linear)
+    return Kernel(TWIN, reference.linear)
 
 
 @functools.cache
@@ -178,3 +183,54 @@ def _weight_rows(indices: Tensor, start: int, stop: int, *site: Any) -> Tensor:
 def _weight_rows_fake(indices: Tensor, start: int, stop: int, *site: Any) -> Tensor:
     multiplier = Operands(*site).multiplier
     return multiplier.new_empty(*indices.shape, multiplier.shape[0])
+
+
+def convolution_arguments(arguments: Sequence[Any]) -> tuple[Any, Any, Window, Operands]:
+    """The arguments of `convolution`, whose range is always all of the site's outputs."""
+    x, bias, *window, _, _ = arguments[: -len(Operands._fields)]
+    return x, bias, Window(*window), Operands(*arguments[-len(Operands._fields) :])
+
+
+@torch.library.impl(_library, "convolution", "CompositeExplicitAutograd")
+def _convolution(*arguments: Any) -> Tensor:
+    x, bias, window, site = convolution_arguments(arguments)
+    if x.ndim != len(window.kernel) + 2 or x.shape[1] != len(site.multiplier):
+        raise ValueError(
+            f"This convolution takes {len(site.multiplier)} channels over {len(window.kernel)} axes, "
+            f"but its input is {tuple(x.shape)}"
+        )
+    if min(window.output_sizes(x.shape[2:])) < 1:
+        raise ValueError(f"An input of {tuple(x.shape)} is too small for a kernel that spans {window.spans}")
+    if not x.is_floating_point():
+        raise TypeError(f"A quantized layer takes floating-point input, not {x.dtype}")
+    if window.groups > 1:
+        return convolution.twin(x, bias, window, site)
+    return convolution.by_patches(x, window, site, lambda rows, own: _run_linear(rows, bias, 0, len(own.scale), own))
+
+
+@torch.library.register_fake("qpass::convolution")
+def _convolution_fake(*arguments: Any) -> Tensor:
+    x, _, window, site = convolution_arguments(arguments)
+    torch._check(x.shape[1] == site.multiplier.shape[0])
+    return x.new_empty(x.shape[0], site.scale.shape[0], *window.output_sizes(x.shape[2:]))
+
+
+def _keep_convolution(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, ctx.window, site = convolution_arguments(inputs)
+    ctx.sizes, ctx.form = x.shape[2:], site[TENSOR_FIELDS:]
+    ctx.save_for_backward(*site[:TENSOR_FIELDS])
+
+
+def _convolution_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    """Straight through the rounding, to the input and the bias."""
+    window, none = ctx.window, [0] * len(ctx.sizes)
+    weight = convolution.filters(Operands(*ctx.saved_tensors, *ctx.form), window).to(gradient.dtype)
+    spread = torch.convolution(gradient, weight, None, window.stride, none, window.dilation, True, none, window.groups)
+    # Negative padding cuts off the input's own. Places that no stride reached get zeros.
+    after = [size + first - got for size, first, got in zip(ctx.sizes, window.before, spread.shape[2:], strict=True)]
+    to_input = window._replace(before=[-first for first in window.before], after=after).padded(spread)
+    to_bias = gradient.sum([0, *range(2, gradient.ndim)]) if ctx.needs_input_grad[1] else None
+    return to_input, to_bias, *[None] * (len(ctx.needs_input_grad) - 2)
+
+
+torch.library.register_autograd("qpass::convolution", _convolution_backward, setup_context=_keep_convolution)

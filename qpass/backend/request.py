@@ -53,4 +53,9 @@ def _without_folds(given: str | Recipe, has_data: bool) -> Recipe:
                     f"Recipe({name}={getattr(given, name)!r}) changes the model's own parameters, which torch.compile "
                     "must not do. Call qpass.quantize with it, and compile the result"
                 )
+        if given.convolutions is True:
+            raise ValueError(
+                "torch.compile quantizes matrices only. For Recipe(convolutions=True), call qpass.quantize, and compile "
+                "the result"
+            )
     return replace(resolve(given, "torch", has_data, knows_paths=False), fold_scales=False)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from qpass import ops
 from qpass.graph.program import Program, layer_name
-from qpass.nn import PackedStore
+from qpass.nn import PackedStore, QuantizedFilters
 from qpass.recipe import Recipe
 
 _ATTRIBUTE = "_qpass_record"
@@ -48,7 +48,7 @@ def attach_record(program: Program, model: nn.Module, float_bytes: int) -> None:
     layers = []
     for parameter, names in program.names.items():
         for name in names:
-            if site := sites.get(parameter):
+            if site := sites.get(parameter) or program.unsigned.get(parameter):
                 rewrites, remarks = tuple(program.rewrites[parameter]), tuple(program.remarks[parameter])
                 layers.append((Layer(layer_name(name), site.recipe.format, site.name, rewrites, remarks), name))
             elif parameter in program.left_float:
@@ -86,12 +86,14 @@ def summarize(model: nn.Module) -> Summary:
 def _as_it_runs(layer: Layer, weight_name: str, model: nn.Module) -> Layer:
     """The kernel depends on where the model is now."""
     path, _, attribute = weight_name.rpartition(".")
-    store = getattr(getattr(model.get_submodule(path), attribute), "store", None)
+    weight = getattr(model.get_submodule(path), attribute)
+    store = getattr(weight, "store", None)
     if not isinstance(store, PackedStore):
         return layer if layer.site is None else Layer(layer.name, "float", remarks=("replaced after quantizing",))
     is_dynamic = store.operands().input_scale is None
     format = layer.format.removesuffix("-static") if is_dynamic else layer.format
-    return replace(layer, format=format, kernel=ops.kernel_for(store.codes).name)
+    is_grouped = isinstance(weight, QuantizedFilters) and weight.groups > 1
+    return replace(layer, format=format, kernel=ops.TWIN if is_grouped else ops.kernel_for(store.codes).name)
 
 
 def _table(layers: list[Layer]) -> list[str]:

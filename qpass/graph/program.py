@@ -12,10 +12,12 @@ from qpass.graph.adapter import Adapter, Call
 from qpass.graph.capture import Trace
 from qpass.graph.nodes import origin
 from qpass.graph.products import Product
+from qpass.graph.stages import Stage
 from qpass.kernels.operands import Operands
 from qpass.numerics.activations import ActivationGrid
 from qpass.numerics.curvature import SecondMoments
 from qpass.numerics.transform import Transform
+from qpass.numerics.unsigned import Role, UnsignedGrid
 from qpass.numerics.weights import WeightGrid
 from qpass.recipe import Recipe
 
@@ -101,6 +103,21 @@ class Site:
 
 
 @dataclass(eq=False)
+class UnsignedLayer:
+    """A convolution, or the classifier after the last one. It reads unsigned codes, and has a store to itself."""
+
+    weight: Weight
+    recipe: Recipe
+    groups: int
+    grids: dict[Role, UnsignedGrid] = field(default_factory=dict)
+    rounded: Operands | None = None
+
+    @property
+    def name(self) -> str:
+        return layer_name(self.weight.names[0])
+
+
+@dataclass(eq=False)
 class Turn:
     """A rotation that a fold has made, and that can be turned further."""
 
@@ -129,6 +146,9 @@ class Program:
     trace: Trace | None = None  # Of the example: the graph that analyses read.
     traced_data: list[tuple[Trace, Call]] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
+    unsigned: dict[nn.Parameter, UnsignedLayer] = field(default_factory=dict)
+    stages: dict[Trace, list[Stage]] = field(default_factory=dict)  # Around the unsigned layers, for each trace of data.
+    float_convolutions: dict[nn.Parameter, str] = field(default_factory=dict)  # With the reason.
     left_float: dict[nn.Parameter, str] = field(default_factory=dict)
     turns: list[Turn] = field(default_factory=list)
     boundaries: list[str] = field(default_factory=list)  # Modules whose input is rotated.

@@ -16,7 +16,7 @@ from qpass import ops
 
 
 class Packed:
-    """The base of `QuantizedWeight`, by which this module knows one."""
+    """The base of the quantized weights, by which this module knows one."""
 
     experts: int
     transposed: bool
@@ -30,6 +30,11 @@ def call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         handler = _grouped_mm  # A library's own operator, with the arguments of torch's.
     if handler is not None and (result := handler(*args, **kwargs)) is not None:
         return result
+    return in_float(func, args, kwargs)
+
+
+def in_float(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The function on temporary float weights."""
     name = getattr(func, "__name__", "")
     written = args[0] if args and name.endswith("_") and not name.endswith("__") else kwargs.get("out")
     if isinstance(written, Packed):
@@ -42,12 +47,17 @@ def _is_matrix(weight: Any, transposed: bool) -> bool:
     return isinstance(weight, Packed) and not weight.experts and weight.transposed == transposed
 
 
-def product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+def in_result_dtype(x: Tensor, weight: Any) -> Tensor:
     if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-    elif x.dtype != weight.dtype and x.is_floating_point():
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    if x.dtype != weight.dtype and x.is_floating_point():
         # A layer kept wider than its model, as against overflow, still gives its own dtype.
-        x = x.to(torch.promote_types(x.dtype, weight.dtype))
+        return x.to(torch.promote_types(x.dtype, weight.dtype))
+    return x
+
+
+def product(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    x = in_result_dtype(x, weight)
     return ops.linear(x, bias, weight.start, weight.start + weight.outputs, weight.store.operands())
 
 

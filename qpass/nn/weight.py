@@ -5,7 +5,7 @@ sends products and lookups to our operators. Any other use gets a temporary floa
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,11 @@ from torch import Tensor
 
 from qpass.nn import functions
 from qpass.nn.store import PackedStore
+from qpass.nn.stored import StoredWeight
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class QuantizedWeight(functions.Packed):
+class QuantizedWeight(StoredWeight):
     """A view of a store: one matrix, or a stack of experts' matrices, of `outputs` rows each, from row `start`."""
 
     store: PackedStore
@@ -46,14 +47,6 @@ class QuantizedWeight(functions.Packed):
         return self.start + self.outputs * (self.experts or 1)
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.cast or self.store._parameters["dtype_probe"].dtype  # type: ignore[union-attr]
-
-    @property
-    def device(self) -> torch.device:
-        return self.store.codes.device
-
-    @property
     def shape(self) -> torch.Size:
         inputs = self.store.multiplier.shape[0]
         matrix = (inputs, self.outputs) if self.transposed else (self.outputs, inputs)
@@ -64,14 +57,6 @@ class QuantizedWeight(functions.Packed):
     @property
     def ndim(self) -> int:
         return 3 if self.experts else 2
-
-    @property
-    def requires_grad(self) -> bool:
-        return False
-
-    @property
-    def data(self) -> "QuantizedWeight":
-        return self
 
     @property
     def mT(self) -> "QuantizedWeight":
@@ -88,32 +73,6 @@ class QuantizedWeight(functions.Packed):
         if {first % self.ndim, second % self.ndim} == {self.ndim - 2, self.ndim - 1}:
             return self.mT
         return self.dequantize().transpose(first, second)
-
-    def dim(self) -> int:
-        return self.ndim
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def numel(self) -> int:
-        return self.shape.numel()
-
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        target = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
-        if target.device == self.device and target.is_floating_point():
-            return self._view(cast=target.dtype)
-        return self.dequantize().to(*args, **kwargs)
-
-    def contiguous(self) -> "QuantizedWeight":
-        return self
-
-    detach = contiguous
-
-    def type_as(self, other: Tensor) -> Any:
-        return self.to(other)
-
-    def float(self) -> "QuantizedWeight":
-        return self._view(cast=torch.float32)
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> Any:
         if self.experts or dim % 2 != self.transposed:
@@ -152,30 +111,8 @@ class QuantizedWeight(functions.Packed):
         fields = {name: getattr(self, name) for name in ("store", "start", "outputs", "transposed", "experts")}
         return QuantizedWeight(**{**fields, "chosen": self.chosen, "cast": self.cast, **changes})
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(f"A quantized weight has no attribute {name!r}")
-        if name.endswith("_"):
-            raise AttributeError(f"A quantized weight cannot be changed in place, as {name!r} would")
-        is_about_kind = name.startswith("is_") or name in ("element_size", "grad", "layout")
-        return getattr(self.store.dtype_probe.to(self.dtype) if is_about_kind else self.dequantize(), name)
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __repr__(self) -> str:
-        return f"QuantizedWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
-
     def __matmul__(self, other: Tensor) -> Tensor:
         return functions.call(torch.matmul, (self, other), {})
 
     def __rmatmul__(self, other: Tensor) -> Tensor:
         return functions.call(torch.matmul, (other, self), {})
-
-
-def _in_float(operator: str) -> Callable[..., Tensor]:
-    return lambda weight, *others: getattr(weight.dequantize(), operator)(*others)
-
-
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "pow", "neg", "lt", "gt", "le", "ge"):
-    setattr(QuantizedWeight, f"__{_name}__", _in_float(f"__{_name}__"))

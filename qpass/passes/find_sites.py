@@ -55,7 +55,7 @@ def _choose_weights(program: Program, traced: list[dict[nn.Parameter, WeightUses
     by_product = [p.weight for found in traced for p in _in_order(found) if p.weight in program.names]
     weights, program.left_float = {}, {}
     for parameter in dict.fromkeys([*by_product, *program.names]):
-        if parameter.ndim < 2:
+        if parameter.ndim < 2 or parameter in program.unsigned:
             continue
         uses = [found[parameter] for found in traced if parameter in found]
         products = [product for use in uses for product in use.products]
@@ -93,7 +93,7 @@ def _why_not(
     if not products and not is_torch_layer:
         if weight.is_looked_up:
             return "an embedding table that no output layer shares"
-        return "not the weight of a matrix product in any trace"
+        return program.float_convolutions.get(parameter, "not the weight of a matrix product in any trace")
     if reader := next((use.other_reader for use in uses if use.other_reader), None):
         return f"also read by {reader}"
     if any(product.transposed != weight.transposed for product in products) or (
@@ -102,10 +102,15 @@ def _why_not(
         return "read along both of its axes"
     if any(routes(product.node) for product in products):
         return "a router: a small error would pick other experts"
+    return why_no_store(parameter, parameter.shape[weight.input_axis], int8.MAX_WIDTH, program)
+
+
+def why_no_store(parameter: nn.Parameter, width: int, widest: int, program: Program) -> str | None:
     if type(parameter) is not nn.Parameter or not parameter.is_floating_point() or not parameter.numel():
         return "not a plain float tensor"
-    if parameter.shape[weight.input_axis] > int8.MAX_WIDTH:
-        return f"over {int8.MAX_WIDTH} inputs wide, which could overflow a 32-bit sum"
-    if isinstance(program.model.get_submodule(weight.names[0].rpartition(".")[0]), nn.Sequential | nn.ModuleList):
+    if width > widest:
+        return f"over {widest} inputs wide, which could overflow a 32-bit sum"
+    owner = program.model.get_submodule(program.names[parameter][0].rpartition(".")[0])
+    if isinstance(owner, nn.Sequential | nn.ModuleList):
         return "held by a container of layers, which cannot take its store"
     return None

@@ -24,7 +24,7 @@ def verify_weights(program: Program) -> None:
 
 
 def verify_sites(program: Program) -> None:
-    if not program.sites:
+    if not program.sites and not program.unsigned:
         reasons = "; ".join(f"{count} x {why}" for why, count in Counter(program.left_float.values()).items())
         hint = "" if program.trace else " Weights outside torch's own layers are found only with example_inputs=."
         raise NothingToQuantize(f"This model has nothing to quantize ({reasons or 'it has no weight matrix'}).{hint}")
