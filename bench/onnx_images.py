@@ -133,13 +133,17 @@ def main() -> None:
     alone = median_milliseconds(runners, test[:1], 5 * arguments.rounds)
     batched = median_milliseconds(runners, test[:BATCH], arguments.rounds)
 
-    print(f"{arguments.model}; onnxruntime {onnxruntime.__version__}; {platform.machine()}, {arguments.threads} threads")
+    print(
+        f"{arguments.model}; onnxruntime {onnxruntime.__version__}; {platform.machine()}, {arguments.threads} threads"
+    )
     print(f"\n| model | logit error | same top-1, of {len(test)} | batch 1, ms | batch {BATCH}, ms | MB |")
     print("| --- " * 6 + "|")
     for name, own in logits.items():
         error = (own - logits["float"]).norm() / logits["float"].norm()
         agreed = (own.argmax(-1) == logits["float"].argmax(-1)).sum()
-        print(f"| {name} | {error:.4f} | {agreed} | {alone[name]:.2f} | {batched[name]:.1f} | {sizes[name] / 1e6:.1f} |")
+        print(
+            f"| {name} | {error:.4f} | {agreed} | {alone[name]:.2f} | {batched[name]:.1f} | {sizes[name] / 1e6:.1f} |"
+        )
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def _without_folds(given: str | Recipe, has_data: bool) -> Recipe:
                 )
         if given.convolutions is True:
             raise ValueError(
-                "torch.compile quantizes matrices only. For Recipe(convolutions=True), call qpass.quantize, and compile "
-                "the result"
+                "torch.compile quantizes matrices only. For Recipe(convolutions=True), call qpass.quantize, "
+                "and compile the result"
             )
     return replace(resolve(given, "torch", has_data, knows_paths=False), fold_scales=False)

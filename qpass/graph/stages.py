@@ -141,7 +141,7 @@ def _is_mean_of_positions(node: fx.Node) -> bool:
     name, rank = name_of(node), len(shape_of(operand(node, 0)))
     if name in _ADAPTIVE_POOLS:
         return rank == int(name[-2]) + 2 and all(size == 1 for size in operand(node, 1))
-    axes = operand(node, 1) if name == "mean" and _keeps_dtype(node) else None
+    axes: Any = operand(node, 1) if name == "mean" and _keeps_dtype(node) else None
     return bool(axes) and {axis % rank for axis in axes} == set(range(2, rank))
 
 

@@ -30,7 +30,7 @@ def by_patches(x: Tensor, window: Window, site: Operands, product: Callable[[Ten
 
 def twin(x: Tensor, bias: Tensor | None, window: Window, site: Operands) -> Tensor:
     """Any number of groups, as a float convolution of whole numbers. It defines the result."""
-    assert site.shift is not None and site.offset is not None
+    assert site.shift is not None and site.offset is not None and site.input_scale is not None
     rank, filters = len(window.kernel), codes(site, window)
     exact = torch.float32 if filters[0].numel() * int8.SMALLEST**2 <= 2**24 else torch.float64
     with torch.autocast(x.device.type, enabled=False):

@@ -72,5 +72,5 @@ def as_filters(matrix: Tensor, kernel: Sequence[int], channels: int) -> Tensor:
 
 
 def for_each_weight(values: Tensor, outputs: int, groups: int) -> Tensor:
-    """From a value for each [*kernel, input channel], the one that each [output, channel of its group, *kernel] meets."""
+    """From values of [*kernel, input channels], the one that each weight meets, in the shape of the weights."""
     return values.movedim(-1, 0).unflatten(0, (groups, -1)).repeat_interleave(outputs // groups, 0)

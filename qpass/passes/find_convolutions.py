@@ -71,7 +71,7 @@ def _why_not(weight: nn.Parameter, readers: list[fx.Node], operators: tuple[str,
     if weight in program.skipped:
         return program.skipped[weight]
     is_served = recipe.format == "w8a8-static" and not recipe.packs_codes
-    if not recipe.convolutions is True:
+    if recipe.convolutions is not True:
         needs = "" if is_served else "'w8a8-static' with "
         return f'a convolution, which needs {needs}target="onnx" or Recipe(convolutions=True)'
     if not is_served:
