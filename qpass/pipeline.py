@@ -32,6 +32,9 @@ def run(program: Program, destination: nn.Module) -> None:
         rotate_residual(program)
         rotate_values(program)
         capture_example(program)  # The stream's ends have new nodes.
+    elif rotation == "heads":
+        find_sites(program, by_recipe=False)
+        rotate_values(program)
     capture_data(program)
     find_convolutions(program)
     find_sites(program)

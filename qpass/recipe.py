@@ -26,7 +26,7 @@ class Recipe:
     activations: Literal["dynamic", "static", "float"] = "dynamic"
     smoothing: float | Literal["auto", "awq"] | None = "auto"
     fold_scales: Literal["auto", True, False] = "auto"
-    rotation: Literal["auto", "online", "folded", "full", "learned", None] = "auto"
+    rotation: Literal["auto", "online", "folded", "heads", "full", "learned", None] = "auto"
     rounding: Literal["auto", "nearest", "gptq"] = "auto"
     observer: Literal["auto", "minmax", "percentile", "mse", "entropy"] = "auto"
     group_size: int | Literal["channel", "tensor"] = "channel"
@@ -153,7 +153,9 @@ def resolve(recipe: str | Recipe, target: str, has_data: bool, knows_paths: bool
     if target not in typing.get_args(Target):
         raise ValueError(f"Unknown target {target!r}. The targets are {', '.join(typing.get_args(Target))}")
     if recipe.rotation == "auto":
-        recipe = replace(recipe, rotation="folded" if target == "onnx" else "online")
+        # A turned residual stream evens out the activations, but at 4 bits it costs the weights more than that gains.
+        folded: Any = "heads" if recipe.has_fine_input else "folded"
+        recipe = replace(recipe, rotation=folded if target == "onnx" else "online")
     if recipe.fold_scales == "auto":
         # In our own kernels a scale is free, so there a fold is worth no risk of a reader that no trace showed.
         recipe = replace(recipe, fold_scales=target != "torch" or knows_paths)
@@ -168,8 +170,9 @@ def resolve(recipe: str | Recipe, target: str, has_data: bool, knows_paths: bool
 
 def _for_runtime(recipe: Recipe, is_onnx: bool) -> Recipe:
     """What is free inside our kernels is a node of its own in onnxruntime."""
+    is_hurried = is_onnx and recipe.activations == "dynamic"  # These recipes are the ones that decode fast.
     usual: dict[str, Any] = dict.fromkeys(_FOR_RUNTIME, is_onnx)
-    usual |= {"online_block": 32 if is_onnx else 128, "centring": not is_onnx or recipe.activations != "dynamic"}
+    usual |= {"online_block": 32 if is_onnx else 128, "centring": not is_hurried, "signed_steps": is_hurried}
     return replace(recipe, **{name: value for name, value in usual.items() if getattr(recipe, name) == "auto"})
 
 
@@ -204,5 +207,6 @@ def settle(recipe: Recipe, has_data: bool, has_stand_in: bool) -> Recipe:
         recipe = replace(recipe, correction="fitted" if is_best else None)
     if recipe.step_bits == "auto":
         is_narrow = is_coarse and (recipe.rotation is not None or recipe.activations != "float")
+        is_narrow = is_narrow and not (recipe.rotation == "heads" and recipe.has_fine_input)
         recipe = replace(recipe, step_bits=4 if is_narrow else 8)
     return recipe

@@ -47,7 +47,7 @@ def split_options(options: Mapping[str, Any]) -> tuple[Request | None, dict[str,
 def _without_folds(given: str | Recipe, has_data: bool) -> Recipe:
     """The graph goes on reading the model's own norms and biases, so nothing may be folded into them."""
     if isinstance(given, Recipe):
-        for name, refused in (("fold_scales", (True,)), ("rotation", ("folded", "full", "learned"))):
+        for name, refused in (("fold_scales", (True,)), ("rotation", ("folded", "heads", "full", "learned"))):
             if getattr(given, name) in refused:
                 raise ValueError(
                     f"Recipe({name}={getattr(given, name)!r}) changes the model's own parameters, which torch.compile "

@@ -106,8 +106,17 @@ class PackedStore(nn.Module):
         for name, held in self.named_buffers(prefix.rstrip(".")):
             if name in state and state[name].dtype != held.dtype:
                 raise TypeError(f"{name} must be {held.dtype}, but the state dict has {state[name].dtype}")
-        if (form := state.pop(prefix + "form", None)) is not None and form.tolist() != self._saved_form().tolist():
-            raise ValueError(f"{prefix.rstrip('.')} was saved from a model with another recipe or target")
+        if (form := state.pop(prefix + "form", None)) is not None:
+            (block, *saved), (own_block, *own) = form.tolist(), self._saved_form().tolist()
+            # An online rotation is the store's own affair, whatever its size. A folded one is the whole model's.
+            is_online = (
+                min(block, own_block) > 1
+                and block in (16, 32, 64, 128)
+                and packing.padded(len(self.multiplier)) % block == 0
+            )
+            if saved != own or not (block == own_block or is_online):
+                raise ValueError(f"{prefix.rstrip('.')} was saved from a model with another recipe or target")
+            self.form = (block, *self.form[1:])
         self._buffers.update(self._plain())
         try:
             super()._load_from_state_dict(state, prefix, *rest)

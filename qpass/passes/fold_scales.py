@@ -15,7 +15,9 @@ def fold_scales(program: Program) -> None:
     for site, (fold, scales) in folding.fold_each(program, sites, _fold, "scales stay in the kernel").items():
         shift, multiplier, _ = site.transform
         shift = None if shift is None else shift / scales
-        site.transform = site.transform._replace(shift=shift, multiplier=multiplier * scales)
+        # Channels with one source keep the difference between their scales, but not where it would cost a node.
+        taken = scales if program.recipe.rotation in ("online", None) else site.smoothing
+        site.transform = site.transform._replace(shift=shift, multiplier=multiplier * taken)
         program.record(site.parameters, f"folded into {layer_name(program.names[fold.absorbers[0].parameter][0])}")
 
 

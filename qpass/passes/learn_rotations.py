@@ -63,7 +63,7 @@ def _is_rounded(site: Site) -> bool:
 
 def _terms(site: Site, sample: _Sample) -> list[_Term]:
     rows, terms = torch.cat(sample.rows), []
-    if site.recipe.centres_input and site.recipe.smoothing is not None:
+    if site.recipe.centres_input and site.recipe.centring and site.recipe.smoothing is not None:
         rows = rows - rows.median(0).values
     costs = torch.cat(sample.sensitivities) * rows.norm(dim=-1)
     typical = costs.square().mean().sqrt()

@@ -55,7 +55,9 @@ def smooth(program: Program) -> None:
 
 def _needs_only_level_weights(site: Site) -> bool:
     """GPTQ makes up for an input's large channels by itself, so moving them into coarse weights would only harm."""
-    return site.recipe.has_fine_input and site.recipe.smoothing == "auto" and site.recipe.rounding == "gptq"
+    recipe = site.recipe
+    is_mixed = recipe.rotation != "heads"  # Unmixed, the large channels' own errors would outweigh the rest.
+    return recipe.has_fine_input and recipe.smoothing == "auto" and recipe.rounding == "gptq" and is_mixed
 
 
 def _adopt(site: Site, candidate: _Candidate, program: Program) -> None:
@@ -97,7 +99,8 @@ def _candidates(site: Site, statistics: ChannelStatistics, weight_size: Tensor) 
         strengths = (recipe.smoothing,)
     else:
         yield _Candidate("", None, base)
-    shift = statistics.mean if recipe.centres_input and statistics.rows >= _FEWEST_ROWS_TO_CENTRE else None
+    is_centred = recipe.centres_input and recipe.centring
+    shift = statistics.mean if is_centred and statistics.rows >= _FEWEST_ROWS_TO_CENTRE else None
     centre = torch.zeros_like(weight_size) if shift is None else shift
     # A rotated row's scale follows its channels' spread. Any other scale has to cover their peaks.
     sizes = [statistics.spread(centre)]
