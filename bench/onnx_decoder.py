@@ -1,4 +1,4 @@
-"""A language model in onnxruntime: its KL on WikiText-2, and its speed in onnxruntime-genai. Every head is quantized."""
+"""A language model in onnxruntime: its KL on WikiText-2, and its speed in onnxruntime-genai. Heads are quantized."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""A model as a function from named tensors to named tensors, with a trial that shows whether a graph is that function."""
+"""A model as a function from named tensors to named tensors, and a trial of whether a graph is that function."""
 
 import re
 from collections.abc import Callable

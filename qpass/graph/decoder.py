@@ -40,7 +40,7 @@ class Decoder(Protocol):
     def run_with(
         self, attend: Attend, before_head: Callable[[Tensor], Tensor], tokens: Tensor, positions: Tensor
     ) -> Tensor:
-        """The logits, with `attend` in place of each layer's attention, and the head's input passed through a function."""
+        """The logits, with `attend` in place of each layer's attention."""
 
     def settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The model's sizes and special tokens, and its defaults for generation."""

@@ -71,7 +71,8 @@ class TransformersDecoder:
             return query.transpose(1, 2)
 
         tokens = self.random_tokens(1, 2)
-        with self._replacing_attention(note, last_rows):
+        # Attention that is not replaced fails on those two rows of a mask, and so notes no layer.
+        with self._replacing_attention(note, last_rows), contextlib.suppress(RuntimeError):
             self._run(tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
         return layers
 

@@ -17,6 +17,7 @@ def fold_scales(program: Program) -> None:
         shift = None if shift is None else shift / scales
         # Channels with one source keep the difference between their scales, but not where it would cost a node.
         taken = scales if program.recipe.rotation in ("online", None) else site.smoothing
+        assert taken is not None
         site.transform = site.transform._replace(shift=shift, multiplier=multiplier * taken)
         program.record(site.parameters, f"folded into {layer_name(program.names[fold.absorbers[0].parameter][0])}")
 

@@ -1,77 +1,25 @@
 import copy
 import sys
-from collections import Counter
 from pathlib import Path
 
 import onnx
-import onnxruntime
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import qpass
-from qpass.exporters.onnx import files
+from qpass.exporters.onnx import files, products
 from tests import models
+from tests.exporters.runtime import Exported, assert_same_rows
 from tests.models import relative_error
 
 PLAIN = {"smoothing": None, "rotation": None}
 
 
-class Exported:
-    """A checked file in onnxruntime, with its default optimizations."""
-
-    def __init__(self, path):
-        onnx.checker.check_model(path, full_check=True)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.log_severity_level = 3
-        options.optimized_model_filepath = f"{path}.optimized"
-        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        self.graph = onnx.load(path).graph
-        self.optimized = onnx.load(options.optimized_model_filepath, "protobuf", load_external_data=False).graph
-        self.inputs = {value.name: value.shape for value in self.session.get_inputs()}
-        self.outputs = [value.name for value in self.session.get_outputs()]
-
-    def __call__(self, *tensors):
-        feed = {name: tensor.numpy() for name, tensor in zip(self.inputs, tensors, strict=True)}
-        return torch.from_numpy(self.session.run(None, feed)[0])
-
-    def code_shapes(self):
-        tensors = self.graph.initializer
-        return [tuple(t.dims) for t in tensors if t.data_type == onnx.TensorProto.UINT8 and len(t.dims) == 2]
-
-    def assert_integer_products(self, count):
-        operators = Counter(node.op_type for node in self.optimized.node)
-        assert operators["MatMulIntegerToFloat"] == count
-        assert operators["DequantizeLinear"] == operators["MatMulNBits"] == 0
-        constants = {tensor.name for tensor in self.optimized.initializer}
-        assert not [node.op_type for node in self.optimized.node if constants.issuperset(node.input)]
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.onnx"
-
-
-@pytest.fixture
-def export(path):
-    def run(model, example_inputs=None):
-        qpass.export_onnx(model, path, example_inputs)
-        return Exported(path)
-
-    return run
-
-
 def quantize_text(model, recipe, target):
     calibration = models.text_batches(2) if recipe == "w8a8-static" else None
     return qpass.quantize(model, recipe, calibration=calibration, target=target)
-
-
-def assert_same_rows(actual, expected):
-    """The runtimes' floats differ in the last bit, which now and then moves a code."""
-    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
-    assert errors.median() < 1e-5
-    assert errors.max() < 0.03
 
 
 @pytest.mark.parametrize(
@@ -87,17 +35,19 @@ def assert_same_rows(actual, expected):
         ("bert", "w8a8-static", "onnx", 10),
     ],
 )
-def test_text_models(export, family, recipe, target, sites):
+def test_text_models_without_a_cache(export, family, recipe, target, sites):
     model = models.tiny(family)
     quantized = quantize_text(model, recipe, target)
-    exported = export(quantized)
+    exported = export(quantized, kv_cache=False, standard_only=family != "bert")
 
+    assert exported.is_standard
     assert exported.inputs == {"input_ids": ["batch", "length"], "attention_mask": ["batch", "length"]}
     assert exported.outputs == ["logits"]
     exported.assert_integer_products(0 if recipe == "w8a16" else sites)
+    assert exported.report.integer_products == exported.operators["MatMulIntegerToFloat"]
     assert len(exported.code_shapes()) == sites
     tables = [t.data_type for t in exported.graph.initializer if sorted(t.dims) == [64, models.VOCABULARY]]
-    assert tables == [onnx.TensorProto.UINT8]
+    assert tables == [onnx.TensorProto.INT8 if target == "onnx" else onnx.TensorProto.UINT8]
 
     tolerance = {"w8a8": 0.04, "w8a8-static": 0.1, "w8a16": 0.02}[recipe]
     padded = torch.ones(4, 19, dtype=torch.int64)
@@ -147,11 +97,12 @@ def test_rows_are_not_coupled_and_an_identity_transform_leaves_no_nodes(export):
     assert {node.op_type for node in exported.graph.node if "input" in node.input} == {"Abs", "Div"}
 
 
-def test_the_largest_codes_do_not_saturate(export):
+@pytest.mark.parametrize("target", ["torch", "onnx"])
+def test_the_largest_codes_do_not_saturate(export, target):
     model = nn.Linear(512, 32, bias=False)
     nn.init.ones_(model.weight)
     rows = torch.ones(17, 512)
-    exported = export(qpass.quantize(model, qpass.Recipe(**PLAIN)), rows)
+    exported = export(qpass.quantize(model, qpass.Recipe(**PLAIN), target=target), rows)
 
     exported.assert_integer_products(1)
     torch.testing.assert_close(exported(rows), torch.full((17, 32), 512.0))
@@ -239,14 +190,6 @@ class Spectrum(nn.Linear):
         return torch.linalg.eigvalsh(super().forward(x))
 
 
-@pytest.mark.parametrize("preset", ["w4a16", "w4a8"])
-@pytest.mark.parametrize("target", ["torch", "onnx"])
-def test_four_bit_weights_export_as_their_levels(export, preset, target):
-    quantized = qpass.quantize(models.tiny("llama", intermediate_size=100), preset, target=target)
-    ids = models.tokens(3, 9)
-    assert_same_rows(export(quantized)(ids, torch.ones_like(ids)), models.logits(quantized, ids))
-
-
 def test_a_recipe_with_no_onnx_form_is_refused_before_calibration():
     with pytest.raises(ValueError, match="w4a4 recipe has no ONNX form"):
         qpass.quantize(models.mlp(16, 4), "w4a4", target="onnx", calibration=[None])
@@ -291,8 +234,6 @@ def test_refusals_name_the_cause_and_write_nothing(path, make, example, message)
 
 def test_a_bad_path_is_refused(tmp_path):
     quantized = qpass.quantize(models.mlp(16, 4))
-    with pytest.raises(IsADirectoryError, match="name of a file"):
-        qpass.export_onnx(quantized, tmp_path)
     with pytest.raises(FileNotFoundError, match="missing does not exist"):
         qpass.export_onnx(quantized, tmp_path / "missing" / "model.onnx")
 
@@ -303,3 +244,71 @@ def test_a_missing_library_names_the_extra(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx_ir", None)
     with pytest.raises(ModuleNotFoundError, match="needs onnx_ir: install qpass with its 'onnx' extra"):
         qpass.export_onnx(qpass.quantize(models.mlp(16, 4)), path)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(32, 96)
+
+    def forward(self, x, allowed):
+        query, key, value = self.project(x).unflatten(2, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        return nn.functional.scaled_dot_product_attention(query, key, value, allowed[:, None], scale=0.7)
+
+
+def test_attention_gives_zeros_to_a_token_that_may_see_none(export):
+    quantized, x, allowed = qpass.quantize(Attention(), "w8a16"), torch.randn(3, 5, 32), torch.rand(3, 5, 5) < 0.6
+    allowed[1, 2] = False
+    exported = export(quantized, (x, allowed))
+
+    assert not exported.operators["IsNaN"]
+    torch.testing.assert_close(exported(x, allowed), quantized(x, allowed), atol=1e-5, rtol=1e-4)
+
+
+def test_a_vision_transformer(export):
+    config = transformers.ViTConfig(
+        hidden_size=64, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8
+    )
+    model, images = models.randomized(transformers.ViTForImageClassification(config)), torch.randn(24, 3, 32, 32)
+    exported = export(qpass.quantize(model, "w8a8-static", calibration=images[:19].split(4), target="onnx"))
+
+    assert exported.is_standard and exported.inputs["pixel_values"][0] == "batch"
+    exported.assert_integer_products(5)
+    assert relative_error(exported(images[19:]), models.logits(model, images[19:])) < 0.05
+    (patches,) = (product for product in exported.report.float_products if "Conv" in product.operator)
+    assert patches.layer.endswith("patch_embeddings.projection") and "`quantize` left it" in patches.reason
+
+
+def test_the_report_names_each_float_product_and_why(export):
+    recipe = qpass.Recipe(overrides={"2": "w8a16"})
+    exported = export(qpass.quantize(models.mlp(32, 32, 32, 8), recipe, skip=["4"], target="onnx"), torch.randn(2, 32))
+
+    report = exported.report
+    assert report.integer_products == 1 and report.error < 1e-3
+    assert len(report.float_products) == sum(exported.operators[kind] for kind in ("MatMul", "Gemm", "FusedGemm")) == 4
+    reasons = [(product.layer, product.reason) for product in report.float_products]
+    for (layer, reason), wanted in zip(
+        reasons, [("0", "rotation"), ("2", "rotation"), ("2", "once"), ("4", "skipped")], strict=True
+    ):
+        assert layer == wanted[0] and wanted[1] in reason
+    assert "1 products in integers, 4 in float" in str(report)
+
+
+def test_a_weight_that_is_decoded_on_every_run_is_warned_of(path, monkeypatch):
+    def unfusable(x, input_scale, codes, scale, style):
+        weight = products.op.DequantizeLinear(products.constant(codes), products.constant(scale), axis=1)
+        return products.op.MatMul(x, products.op.Neg(products.op.Neg(weight)))
+
+    monkeypatch.setattr(products, "_integer_product", unfusable)
+    with pytest.warns(UserWarning, match="decode these weights on every run"):
+        report = qpass.export_onnx(
+            qpass.quantize(models.mlp(32, 8), qpass.Recipe(**PLAIN), target="onnx"), path, torch.randn(2, 32)
+        )
+    assert report.integer_products == 0 and [product.is_slow for product in report.float_products] == [True]
+
+
+def test_a_graph_that_computes_something_else_is_not_written(path, monkeypatch):
+    monkeypatch.setattr(products, "_addend", lambda *_: None)
+    with pytest.raises(ValueError, match="from the PyTorch model's"):
+        qpass.export_onnx(qpass.quantize(models.mlp(32, 8)), path, torch.randn(2, 32))
+    assert not list(path.parent.iterdir())

@@ -1,6 +1,7 @@
 """Copies, casts, moves and state dicts keep codes and scales intact."""
 
 import copy
+import dataclasses
 import io
 import pickle
 from pathlib import Path
@@ -110,6 +111,15 @@ def test_a_state_dict_of_the_first_release_gives_its_outputs(preset):
     q = qpass.quantize(tiny("llama", **saved["sizes"]), preset, calibration=[tokens()], target=saved["target"])
     q.load_state_dict(saved["state"])
     torch.testing.assert_close(logits(q, saved["ids"]), saved["logits"], rtol=0, atol=0.01 * saved["logits"].std())
+
+
+@pytest.mark.parametrize(("preset", "changes"), [("w8a8", {}), ("w4a8", {"rotation": "folded"})])
+def test_a_state_dict_for_onnx_of_the_third_release_gives_its_outputs(preset, changes):
+    saved = torch.load(Path(__file__).with_name("state_dicts_onnx_0_3.pt"), weights_only=True)[preset]
+    recipe = dataclasses.replace(qpass.PRESETS[preset], **changes)
+    q = qpass.quantize(tiny("llama", **saved["sizes"]), recipe, target="onnx")
+    q.load_state_dict(saved["state"])
+    torch.testing.assert_close(logits(q), saved["logits"], rtol=0, atol=0.01 * saved["logits"].std())
 
 
 def test_a_model_pickled_by_the_first_release_gives_its_outputs():

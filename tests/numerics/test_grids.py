@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qpass.numerics import groups, hadamard, packing
+from qpass.numerics import groups, hadamard, int8, packing
 from qpass.numerics.activations import ActivationGrid
 from qpass.numerics.rounding import Channels, round_weight
 from qpass.numerics.weights import WeightGrid
@@ -115,3 +115,31 @@ def test_the_full_rotation_is_orthogonal_spreads_every_channel_and_keeps_ones(wi
     torch.testing.assert_close(rotation @ rotation.T, torch.eye(width))
     torch.testing.assert_close(rotation.sum(0), torch.ones(width))
     assert rotation.abs().max() < 4 * width**-0.5
+
+
+@given(st.integers(1, 70), st.booleans())
+def test_limited_pairs_fit_a_sum_of_16_bits_and_cost_less_than_a_bit(width, feeds_errors_forward):
+    weight, rows, grid = torch.randn(40, width) + 0.3, torch.randn(200, width) + 1, WeightGrid(limits_pairs=True)
+    size = grid.size_for(width)
+    channels = (
+        Channels.coupled(rows.T @ rows, size, True)
+        if feeds_errors_forward
+        else Channels.independent(torch.ones(width), size)
+    )
+    rounded = round_weight([weight], grid, channels)
+
+    pairs = np.pad(rounded.codes.numpy().astype(int), ((0, 0), (0, width % 2))).reshape(40, -1, 2)
+    sums = [pairs @ activations for activations in ([255, 255], [255, 0], [0, 255])]
+    assert np.abs(sums).max() < 2**15 and int8.never_saturates(rounded.codes)
+    seven_bit_steps = weight.abs().amax(1) / 64
+    assert (rounded.scale <= seven_bit_steps * 1.0001).all()
+    assert relative_error(rounded.codes * rounded.scale[:, None], weight) < 0.015
+
+
+@pytest.mark.parametrize("word", [groups.NARROW, groups.WIDE])
+def test_signed_steps_use_the_middle_zero_points_and_beat_a_symmetric_grid(word):
+    weight, signed = torch.randn(64, 256), WeightGrid(4, False, 32, word=word, signed_steps=True)
+    step, origin = groups.decode(round_weight([weight], signed, Channels.independent(torch.ones(256), 32)).groups, 4)
+    assert set((origin / step).flatten().tolist()) == {7, 8}
+    errors = [relative_error(nearest(weight, grid, True), weight) for grid in (signed, signed._replace(symmetric=True))]
+    assert errors[0] < errors[1]

@@ -45,7 +45,8 @@ def export(
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         twin = private_copy(model).to("cpu", torch.float32)
         decoder = adapter.decoder(twin, example) if kv_cache else None
-        interface, graph = _best_form(twin, example, adapter, decoder, standard_only, notes)
+        interface, graph, note = _best_form(twin, example, adapter, decoder, standard_only)
+        notes += [note] if note else []
         labels = label_products(graph, summarize(model).layers if has_record(model) else {})
         ClearMetadataAndDocStringPass()(graph)  # It has stack traces, with the user's paths.
         with files.staging(path) as (staged, scratch):
@@ -70,18 +71,18 @@ def _best_form(
     adapter: Adapter,
     decoder: Decoder | None,
     standard_only: bool,
-    notes: list[str],
-) -> tuple[Interface, ir.Model]:
-    """Adds a note for each better form that the model does not fit."""
-    forms = {} if standard_only else {FusedCached: "Attention is not fused"}
-    for kind, loss in {**forms, Cached: "No KV cache"}.items() if decoder else ():
+) -> tuple[Interface, ir.Model, str | None]:
+    """With a note, if the model does not fit a better one."""
+    losses: dict[type[Cached], str] = {FusedCached: "Attention is not fused", Cached: "No KV cache"}
+    note = None
+    for kind, loss in list(losses.items())[standard_only:] if decoder else ():
         try:
             assert decoder is not None
             cached = kind(model, decoder)
             check_interface(cached)
-            return cached, convert(trace(cached), standard_only)
+            return cached, convert(trace(cached), standard_only), note
         except Exception as refusal:  # A model's own code may raise anything at a call that it was not written for.
             cause = str(refusal).strip().partition("\n")[0]
-            notes.append(f"{loss}: {cause.rstrip('.')}.")
+            note = f"{loss}: {cause.rstrip('.')}."
     whole = WholeCall(model, call_to_trace(model, example, adapter))
-    return whole, convert(trace(whole), standard_only)
+    return whole, convert(trace(whole), standard_only), note

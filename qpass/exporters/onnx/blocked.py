@@ -11,6 +11,7 @@ from qpass.numerics import groups, packing
 
 _BITS, _MIDDLE = 4, 8
 _LARGEST_BLOCK = 256
+_WHY_FLOAT = "its recipe keeps activations float; its weight stays packed"
 # MatMulNBits' accuracy levels.
 FLOAT_INPUT, INT8_INPUT = 1, 4
 
@@ -22,6 +23,11 @@ def fits(site: Operands) -> bool:
     step, origin = groups.decode(site.groups, site.bits)
     is_filler = site.groups == 0  # Of the CPU's last panel.
     return not (origin % step)[~is_filler].any()
+
+
+def keeps_input_float(site: Operands) -> bool:
+    """Standard operators cannot say so, and by default onnxruntime rounds it."""
+    return not site.rounds_input and fits(site)
 
 
 def product(
@@ -49,6 +55,8 @@ def product(
         stored = [_nibbles((codes ^ _MIDDLE if is_symmetric else codes).T, kind), constant(scales.T)]
         stored += [] if is_symmetric else [_nibbles(zero_points.T, kind)]
         result = op.MatMul(x, op.DequantizeLinear(*stored, axis=0, block_size=size))
+        if not site.rounds_input:
+            stays_float(result, _WHY_FLOAT)
         return result if addend is None else op.Add(result, addend)
     packed = _paired(codes)
     inputs = [
@@ -64,7 +72,7 @@ def product(
         "MatMulNBits", inputs, K=width, N=len(rows), bits=_BITS, block_size=size, accuracy_level=level
     )
     if not site.rounds_input:
-        stays_float(result, "its recipe keeps activations float; its weight stays packed")
+        stays_float(result, _WHY_FLOAT)
     return result
 
 

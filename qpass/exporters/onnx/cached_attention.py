@@ -64,7 +64,7 @@ def absorb_projections(traced: Traced, context_length: int | None) -> list[Rotar
     tables: list[Rotary] = []
     for node in graph.find_nodes(op="call_function", target=torch.ops.qpass.cached_attention.default):
         arguments: Any = node.args
-        if found := probe.explain(*arguments[:3], positions=arguments[8]):
+        if found := probe.explain(*arguments[:3], *arguments[8:9]):
             product, rotary = found
             tables += [rotary] if rotary and not any(rotary is known for known in tables) else []
             index = next((index for index, known in enumerate(tables) if known is rotary), -1)

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from qpass.exporters.interface import Interface
-from qpass.exporters.onnx.blocked import FLOAT_INPUT
+from qpass.exporters.onnx import blocked
 from qpass.graph.nodes import Declined
 from qpass.nn import PackedStore
 
-# Two runtimes' floats differ in the last bit, which moves codes, until their results differ by about the rounding's noise.
+# Two runtimes' floats differ in the last bit, which moves codes, until results differ by the rounding's noise.
 _NOISE_MARGIN, _LEAST_TOLERANCE = 3, 0.05
 _FLOAT_TOLERANCE = 2e-3
 
@@ -43,8 +43,8 @@ def check_file(path: Path, interface: Interface, scratch: Path) -> Checked:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(scratch / "optimized.onnx")
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimized.data")
-    if any(not store.operands().rounds_input for store in _stores(interface.model)):
-        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", str(FLOAT_INPUT))
+    if any(blocked.keeps_input_float(store.operands()) for store in _stores(interface.model)):
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", str(blocked.FLOAT_INPUT))
 
     def run(inputs: dict[str, Tensor]) -> list[Tensor]:
         feed = {name: tensor.contiguous().numpy() for name, tensor in inputs.items()}

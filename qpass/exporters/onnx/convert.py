@@ -26,7 +26,7 @@ _CODES = (ir.DataType.UINT8, ir.DataType.INT8, ir.DataType.UINT4, ir.DataType.IN
 def convert(traced: Traced, standard_only: bool) -> ir.Model:
     """Its nodes still have torch's notes of where they came from."""
     interface = traced.interface
-    _fuse_sites(traced.program.graph)
+    _fuse_sites(traced.program.graph_module)
     tables = (
         cached_attention.absorb_projections(traced, interface.decoder.context_length)
         if isinstance(interface, Cached)
@@ -54,12 +54,13 @@ def convert(traced: Traced, standard_only: bool) -> ir.Model:
     return program.model
 
 
-def _fuse_sites(graph: fx.Graph) -> None:
+def _fuse_sites(module: fx.GraphModule) -> None:
     """Gives the new nodes their fake results, and the name of the site's first layer."""
+    graph = module.graph
     firsts = {node.args[4]: node.meta for node in reversed(graph.nodes) if node.target is LINEAR}
     known = set(graph.nodes)
     fuse_sites(graph)
-    interpreter = fx.Interpreter(graph.owning_module)
+    interpreter = fx.Interpreter(module)
     for node in (node for node in graph.nodes if node not in known):
         interpreter.env = {source: source.meta["val"] for source in node.all_input_nodes}
         with detect_fake_mode(list(interpreter.env.values())):  # type: ignore[union-attr]

@@ -62,11 +62,11 @@ def commit(staged: Path, scratch: Path, path: Path) -> tuple[Path, ...]:
             path.parent.mkdir()
             undo.callback(path.parent.rmdir)
         for file in others:
-            if file.is_dir():
+            if file.is_dir() and not (staged / file.name).is_dir():
                 raise IsADirectoryError(f"{file} is a folder, but the export needs that name for a file")
             if os.path.lexists(file):
                 undo.callback(file.replace(scratch / f"earlier {file.name}").replace, file)
-            undo.callback((staged / file.name).replace(file).unlink)
+            undo.callback((staged / file.name).replace(file).replace, staged / file.name)
         (staged / path.name).replace(path)
         undo.pop_all()
     return path, *others

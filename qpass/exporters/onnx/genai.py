@@ -22,9 +22,10 @@ def write_client_files(interface: Cached, model_file: Path, tokenizer: Any) -> l
 
 
 def _configuration(interface: Cached, filename: str) -> dict[str, Any]:
-    (facts, search), (_, key_heads, _, head_size) = interface.decoder.settings(), interface.empty_cache[0].shape
+    facts, search = interface.decoder.settings()
+    _, key_heads, _, head_size = interface.empty_cache[0].shape
     context = interface.decoder.context_length or _UNSTATED_CONTEXT
-    decoder = {
+    decoder: dict[str, Any] = {
         "filename": filename,
         # Zero is onnxruntime's default of a thread for each core. genai's own is half of them.
         "session_options": {"intra_op_num_threads": 0, "provider_options": []},
@@ -37,9 +38,9 @@ def _configuration(interface: Cached, filename: str) -> dict[str, Any]:
     }
     ends = facts.get("eos_token_id", 0)
     facts.setdefault("pad_token_id", ends[0] if isinstance(ends, list) else ends)
-    # Only fused attention can write into a buffer of the full length, and genai's beams cannot share one.
-    shares_buffer = isinstance(interface, FusedCached)
+    # Only fused attention can write into a buffer of the full length.
+    search["past_present_share_buffer"] = isinstance(interface, FusedCached)
     return {
         "model": {"type": "decoder", "context_length": context, **facts, "decoder": decoder},
-        "search": {"max_length": context, "past_present_share_buffer": shares_buffer, **search},
+        "search": {"max_length": context, **search},
     }

@@ -19,6 +19,6 @@ def _fused(op: Any, x: Any, gain: Any, epsilon: Any) -> Any:
 
 
 def _written_out(op: Any, x: ir.Value, gain: ir.Value, epsilon: ir.Attr) -> Any:
-    """That operator claims ONNX's domain, so the checker refuses it. onnxruntime fuses this spelling, but not torch's."""
+    """The checker refuses that operator, which claims ONNX's domain. onnxruntime fuses this spelling back."""
     mean = op.ReduceMean(op.Pow(x, op.Constant(value_float=2.0)), op.Constant(value_ints=[-1]))
     return op.Mul(op.Div(x, op.Sqrt(op.Add(mean, op.Constant(value_float=epsilon.as_float())))), gain)

@@ -1,4 +1,4 @@
-"""The qpass operators as ONNX nodes, in forms that onnxruntime runs on integer kernels. `kernels.reference` is their twin."""
+"""The qpass operators as ONNX nodes, in forms that onnxruntime fuses. `kernels.reference` is their twin."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Find out what lies between a projection and its attention by running it, so that no spelling of RoPE needs a pattern."""
+"""Learn what lies between a projection and its attention by running it, so that RoPE needs no pattern."""
 
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class RotaryProbe:
     def explain(
         self, query: fx.Node, key: fx.Node, value: fx.Node, positions: fx.Node
     ) -> tuple[fx.Node, Rotary | None] | None:
-        """The product that is these three side by side, and what turns the first two; or None if there is more to it."""
+        """The product that is these three side by side, and what turns the first two. None if there is more."""
         product = value
         while product.target is not LINEAR and product.all_input_nodes:
             product = product.all_input_nodes[0]

@@ -33,7 +33,7 @@ def review_formats(model: nn.Module, standard_only: bool) -> list[str]:
             f"{len(widened)} weights take a byte for each code. To stay packed, they need target='onnx' in `quantize`, "
             "and activations that are not static."
         )
-    if standard_only and any(blocked.fits(site) and not site.rounds_input for site in sites):
+    if standard_only and any(map(blocked.keeps_input_float, sites)):
         notes.append(
             "onnxruntime will round these activations to 8 bits, unless its session sets "
             f"session.qdq_matmulnbits_accuracy_level to {blocked.FLOAT_INPUT}."
