@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qpass.exporters.onnx.nodes import constant, onnxruntime_node, op, stays_float
+from qpass.exporters.onnx.nodes import constant, kept_from_gemm, onnxruntime_node, op, stays_float
 from qpass.kernels.operands import Operands
 from qpass.numerics import groups, packing
 
@@ -31,7 +31,7 @@ def keeps_input_float(site: Operands) -> bool:
 
 
 def product(
-    x: ir.Value, addend: ir.Value | None, rows: range, site: Operands, width: int, standard_only: bool
+    x: ir.Value, rank: int, addend: ir.Value | None, rows: range, site: Operands, width: int, standard_only: bool
 ) -> ir.Value:
     assert site.groups is not None
     # Any group is a whole number of blocks, which repeat its scale.
@@ -57,6 +57,7 @@ def product(
         result = op.MatMul(x, op.DequantizeLinear(*stored, axis=0, block_size=size))
         if not site.rounds_input:
             stays_float(result, _WHY_FLOAT)
+        result = kept_from_gemm(result, rank)
         return result if addend is None else op.Add(result, addend)
     packed = _paired(codes)
     inputs = [

@@ -39,3 +39,8 @@ def stays_float(product: ir.Value, reason: str) -> None:
     node = product.producer()
     assert node is not None
     node.metadata_props[WHY_FLOAT] = reason
+
+
+def kept_from_gemm(product: ir.Value, rank: int) -> ir.Value:
+    """onnxruntime joins a MatMul and a following Add into a Gemm, which then runs in float. This parts them."""
+    return op.Reshape(product, [0] * rank)

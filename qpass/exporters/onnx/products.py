@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qpass.exporters.onnx import blocked
-from qpass.exporters.onnx.nodes import constant, op, scalar, stays_float
+from qpass.exporters.onnx.nodes import constant, kept_from_gemm, op, scalar, stays_float
 from qpass.kernels import reference
 from qpass.kernels.operands import Operands
 from qpass.numerics import hadamard, int8, packing
@@ -26,7 +26,7 @@ def linear(x: ir.Value, bias: ir.Value | None, rows: range, site: Operands, is_t
     rank = len(x.shape)
     x, addend = _transformed(x, rank, site), _addend(site, rows, bias)
     if not is_table and blocked.fits(site):
-        return blocked.product(x, addend, rows, site, _stored_width(site), style.standard_only)
+        return blocked.product(x, rank, addend, rows, site, _stored_width(site), style.standard_only)
     codes, scale = _codes(site, rows), site.scale[rows.start : rows.stop]
     if not site.rounds_input:
         # onnxruntime folds this on loading. Its kernel for packed bytes is many times slower than float.
@@ -40,9 +40,7 @@ def linear(x: ir.Value, bias: ir.Value | None, rows: range, site: Operands, is_t
         product = op.Mul(_integer_product(op.Div(x, peak), 1 / int8.LARGEST, codes, scale, style), peak)
     else:
         product = _integer_product(x, site.input_scale.item(), codes, scale, style)
-        if not style.decodes:
-            # onnxruntime joins a MatMul and a following Add into a Gemm, which then runs in float. This parts them.
-            product = op.Reshape(product, [0] * rank)
+        product = product if style.decodes else kept_from_gemm(product, rank)
     return product if addend is None else op.Add(product, addend)
 
 

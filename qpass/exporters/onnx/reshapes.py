@@ -19,5 +19,5 @@ def _keeps_order(node: ir.Node) -> bool:
         order = list(node.attributes.get_ints("perm", (1, 0)))
         return order == sorted(order)
     source = node.inputs[0] and node.inputs[0].producer() if node.op_type == "Reshape" else None
-    # One after a product may be there to keep onnxruntime from fusing it with an Add.
+    # See `nodes.kept_from_gemm`.
     return node.op_type == "Reshape" and not (source and source.op_type == "MatMul")
