@@ -114,11 +114,11 @@ def median_milliseconds(runners: dict[str, Callable[[Tensor], Tensor]], images: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="resnet18.a1_in1k", help="a pretrained model of timm")
-    parser.add_argument("--calibration", type=int, default=64, help="crops to calibrate on")
-    parser.add_argument("--test", type=int, default=256, help="crops to score")
+    parser.add_argument("--calibration", type=int, default=32, help="crops to calibrate on")
+    parser.add_argument("--test", type=int, default=128, help="crops to score")
     parser.add_argument("--swap", action="store_true", help="calibrate on the test photos, and test on the others")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=10, help="timed runs at batch 8; batch 1 gets five times as many")
+    parser.add_argument("--rounds", type=int, default=6, help="timed runs at batch 8; batch 1 gets five times as many")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
 

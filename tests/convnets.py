@@ -65,7 +65,7 @@ class Mobile(nn.Module):
 
     def forward(self, x):
         x = self.stem(x)
-        x = F.avg_pool2d(x + self.block(x), 4)
+        x = F.avg_pool2d(x + self.block(x), 5, ceil_mode=True, count_include_pad=False)
         return self.head(x.view(x.size(0), -1))
 
 
@@ -83,6 +83,7 @@ class Tangle(nn.Module):
         x = early + self.twice(F.relu(self.norms[0](early)))
         x = F.relu(self.norms[1](self.twice(F.silu(x))))
         gated = x * self.excite(F.relu(self.squeeze(x.mean((2, 3), keepdim=True)))).sigmoid()
+        self.squeeze(gated)  # Never read.
         written = self.norms[2](self.edited(x))
         written[:, :3] *= -2
         return self.last(torch.cat([gated, self.edited(written).clamp(-0.5, 0.5)], 1)), early, x.mean((2, 3))

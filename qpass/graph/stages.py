@@ -92,8 +92,7 @@ def _on_codes(node: fx.Node, holding: dict[fx.Node, Stage]) -> Stage | None:
     # With an axis less, a pool would take the batch for channels and pool over the channels.
     if name in _MAX_POOLS and len(shape) == int(name[-2]) + 2:
         return Stage("pick", [node], [source])
-    is_plain_average = name == "avg_pool2d" and not operand(node, 4) and operand(node, 6) is None
-    return Stage("average", [node], [source]) if is_plain_average and len(shape) == 4 else None
+    return Stage("average", [node], [source]) if len(shape) == 4 and _is_plain_average(node) else None
 
 
 def _sum(node: fx.Node, holding: dict[fx.Node, Stage]) -> Stage | None:
@@ -143,6 +142,12 @@ def _is_mean_of_positions(node: fx.Node) -> bool:
         return rank == int(name[-2]) + 2 and all(size == 1 for size in operand(node, 1))
     axes: Any = operand(node, 1) if name == "mean" and _keeps_dtype(node) else None
     return bool(axes) and {axis % rank for axis in axes} == set(range(2, rank))
+
+
+def _is_plain_average(node: fx.Node) -> bool:
+    """Runtimes differ on the divisor of a window that hangs over the edge, unless it counts the input alone."""
+    may_overhang, counts_padding, divisor = operand(node, 4), operand(node, 5) is not False, operand(node, 6)
+    return name_of(node) == "avg_pool2d" and divisor is None and not (may_overhang and counts_padding)
 
 
 def _is_copy(node: fx.Node) -> bool:

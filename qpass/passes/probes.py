@@ -10,7 +10,7 @@ from qpass.graph.capture import Trace
 from qpass.graph.program import Program
 from qpass.graph.replay import Step, ValueOf, float_step, replay
 
-# By the node that they run just before. They can read any value that it or a later node reads.
+# By the node that they run just before. They can read the value before it, and any that are still to be read.
 Probes = dict[fx.Node, list[Callable[[ValueOf], None]]]
 
 
@@ -22,9 +22,13 @@ def run_probes(program: Program, title: str, probes: Mapping[Trace, Probes]) -> 
 
 
 def _probing(step: Step, probes: Probes) -> Step:
+    latest = None  # A replay does not keep a value that nothing reads.
+
     def probing(node: fx.Node, value_of: ValueOf) -> Any:
+        nonlocal latest
         for probe in probes.get(node, ()):
-            probe(value_of)
-        return step(node, value_of)
+            probe(lambda source: latest if source is node.prev else value_of(source))
+        latest = step(node, value_of)
+        return latest
 
     return probing
