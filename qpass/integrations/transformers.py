@@ -15,6 +15,7 @@ from qpass.integrations.sampling import ROWS, sample_text
 
 _EXAMPLE_SHAPE = (2, 7)
 _STAND_IN_LENGTH = 128
+_USUAL_IMAGE_SIDE = 224
 _IGNORED_LABEL = -100
 
 
@@ -27,7 +28,7 @@ class TransformersAdapter(Adapter):
             case "input_ids":
                 main = random_tokens(model, _EXAMPLE_SHAPE)
             case "pixel_values":
-                size = config.image_size
+                size = getattr(config, "image_size", _USUAL_IMAGE_SIDE)  # A convolutional model takes any.
                 sides = (size, size) if isinstance(size, int) else size
                 main = torch.randn(1, config.num_channels, *sides, generator=generator).to(model.dtype)
             case "input_features":

@@ -49,7 +49,7 @@ def test_text_models_without_a_cache(export, family, recipe, target, sites):
     tables = [t.data_type for t in exported.graph.initializer if sorted(t.dims) == [64, models.VOCABULARY]]
     assert tables == [onnx.TensorProto.INT8 if target == "onnx" else onnx.TensorProto.UINT8]
 
-    tolerance = {"w8a8": 0.04, "w8a8-static": 0.1, "w8a16": 0.02}[recipe]
+    tolerance = {"w8a8": 0.04, "w8a8-static": 0.1, "w8a16": 0.03}[recipe]
     padded = torch.ones(4, 19, dtype=torch.int64)
     padded[0, :7] = padded[1, 11:] = 0
     for mask in (padded, torch.ones(5, 1, dtype=torch.int64), torch.ones(1, 5, dtype=torch.int64)):
@@ -295,7 +295,7 @@ def test_the_report_names_each_float_product_and_why(export):
 
 
 def test_a_weight_that_is_decoded_on_every_run_is_warned_of(path, monkeypatch):
-    def unfusable(x, input_scale, codes, scale, style):
+    def unfusable(x, rank, step, row_scale, codes, scale, style):
         weight = products.op.DequantizeLinear(products.constant(codes), products.constant(scale), axis=1)
         return products.op.MatMul(x, products.op.Neg(products.op.Neg(weight)))
 

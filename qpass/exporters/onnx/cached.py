@@ -79,11 +79,11 @@ class FusedCached(Cached):
         batch, length = tokens.shape
         is_real = mask[:, -length:]
         rank, count, total = is_real.cumsum(1), is_real.sum(1), mask.sum(1)
-        packed = F.pad(tokens, (1, 0)).scatter(1, rank * is_real, tokens)[:, 1:]
+        packed = F.pad(tokens, (1, 0)).scatter(1, rank * is_real, tokens).narrow(1, 1, length)
         last = (total - 1).clamp(min=0)
         positions = ((total - count)[:, None] + torch.arange(length)).minimum(last[:, None])
         lengths = last.int(), torch.scalar_tensor(mask.shape[1], dtype=torch.int32), count.int()
-        sources = (rank - 1).clamp(min=0) + length * torch.arange(batch)[:, None]
+        sources = (rank - 1).clamp(min=0) + torch.arange(0, batch * length, length).unsqueeze(1)
         present: list[Tensor] = []
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qpass.exporters.onnx import blocked
-from qpass.exporters.onnx.nodes import constant, kept_from_gemm, op, scalar, stays_float
+from qpass.exporters.onnx.nodes import constant, kept_from_gemm, onnxruntime_node, op, scalar, stays_float
 from qpass.kernels import reference
 from qpass.kernels.operands import Operands
 from qpass.numerics import hadamard, int8, packing
@@ -37,10 +37,9 @@ def linear(x: ir.Value, bias: ir.Value | None, rows: range, site: Operands, is_t
         peak = op.ReduceMax(op.Abs(x), [-1])
         # In onnxruntime a row of zeros gives some codes, which its peak then zeroes. Elsewhere it may give NaN.
         peak = op.Max(peak, scalar(int8.SMALLEST_SCALE)) if style.standard_only else peak
-        product = op.Mul(_integer_product(op.Div(x, peak), 1 / int8.LARGEST, codes, scale, style), peak)
+        product = _integer_product(op.Div(x, peak), rank, 1 / int8.LARGEST, peak, codes, scale, style)
     else:
-        product = _integer_product(x, site.input_scale.item(), codes, scale, style)
-        product = product if style.decodes else kept_from_gemm(product, rank)
+        product = _integer_product(x, rank, site.input_scale.item(), None, codes, scale, style)
     return product if addend is None else op.Add(product, addend)
 
 
@@ -57,14 +56,21 @@ def weight_rows(indices: ir.Value, rows: range, site: Operands) -> ir.Value:
     return op.Reshape(_multiplied(values, site.multiplier), shape, allowzero=1)
 
 
-def _integer_product(x: ir.Value, input_scale: float, codes: Tensor, scale: Tensor, style: Style) -> ir.Value:
-    grid = scalar(input_scale), scalar(_ZERO_POINT, torch.uint8)
-    # On every call, onnxruntime rescales a scale for each output in a slow loop. For one row, a Mul is faster.
-    inner = torch.tensor(1.0) if style.decodes else scale
-    zero_points = torch.full_like(inner, _zero_point(codes), dtype=codes.dtype)
-    weight = op.DequantizeLinear(constant(codes), constant(inner), constant(zero_points), axis=1)
-    product = op.MatMul(op.DequantizeLinear(op.QuantizeLinear(x, *grid), *grid), weight)
-    return op.Mul(product, constant(scale)) if style.decodes else product
+def _integer_product(
+    x: ir.Value, rank: int, step: float, row_scale: ir.Value | None, codes: Tensor, scale: Tensor, style: Style
+) -> ir.Value:
+    grid = scalar(step), scalar(_ZERO_POINT, torch.uint8)
+    rounded = op.QuantizeLinear(x, *grid)
+    if style.decodes and not style.standard_only:
+        # For one token, each node saved counts. And given outputs' scales as a vector, the operator would rescale
+        # them in a slow loop on every call; in the shape of its result, it only multiplies by them.
+        scales = scalar(1) if row_scale is None else row_scale, constant((scale * step).view(*[1] * (rank - 1), -1))
+        inputs = [rounded, constant(codes), *scales, grid[1], scalar(_zero_point(codes), codes.dtype)]
+        return onnxruntime_node("MatMulIntegerToFloat", inputs)[0]
+    zero_points = torch.full_like(scale, _zero_point(codes), dtype=codes.dtype)
+    weight = op.DequantizeLinear(constant(codes), constant(scale), constant(zero_points), axis=1)
+    product = op.MatMul(op.DequantizeLinear(rounded, *grid), weight)
+    return kept_from_gemm(product, rank) if row_scale is None else op.Mul(product, row_scale)
 
 
 def _transformed(x: ir.Value, rank: int, site: Operands) -> ir.Value:

@@ -82,7 +82,7 @@ def read_products(optimized: ir.Model, labels: list[tuple[str, str | None]]) -> 
 
 def _why_float(node: ir.Node, layer: str, layers: dict[str, Layer]) -> str | None:
     sources = [value and value.producer() for value in node.inputs]
-    if node.op_type == "MatMulNBits" or any(source and source.op_type == "DequantizeLinear" for source in sources[1:]):
+    if node.op_type in _INTEGER or any(source and source.op_type == "DequantizeLinear" for source in sources[1:]):
         return None
     if node.op_type in _ATTENTION or not any(_constant_sources(value) for value in node.inputs[:2]):
         return "it multiplies activations by one another, as attention does"
