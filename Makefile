@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench-accuracy bench-speed bench-chart bench-gpu
+.PHONY: demo test lint bench-accuracy bench-speed bench-chart bench-onnx bench-gpu
 
 demo: .venv/has-transformers
 	$(BIN)/python -m qpass.demo
@@ -25,6 +25,12 @@ bench-speed: .venv/peers
 # ARGS names the JSON files of bench-speed, and the --output.
 bench-chart: .venv/peers
 	$(BIN)/python -m bench.chart $(ARGS)
+
+# DATA also has sst2-calibration.tsv and sst2-dev.tsv.
+bench-onnx: .venv/peers
+	$(BIN)/python -m bench.onnx_decoder --data "$(DATA)" $(ARGS)
+	$(BIN)/python -m bench.onnx_encoder --data "$(DATA)" $(ARGS)
+	$(BIN)/python -m bench.onnx_images $(ARGS)
 
 bench-gpu: .venv/has-dev
 	$(BIN)/python -m bench.gpu $(ARGS)

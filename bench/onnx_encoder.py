@@ -1,14 +1,13 @@
 """A text classifier in onnxruntime: how many of SST-2's answers change, and the time for a batch."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from onnxruntime import quantization
 from transformers import AutoTokenizer
 
 import qpass
@@ -23,10 +22,8 @@ def load(name: str) -> torch.nn.Module:
     return models.pretrained(name, task="SequenceClassification").eval()
 
 
-def with_qpass(name: str, calibration: list[Batch], path: Path, preset: str, **options: bool) -> None:
-    print(
-        qpass.export_onnx(qpass.quantize(load(name), preset, calibration=calibration, target="onnx"), path, **options)
-    )
+def with_qpass(name: str, calibration: list[Batch], path: Path, preset: str) -> None:
+    print(qpass.export_onnx(qpass.quantize(load(name), preset, calibration=calibration, target="onnx"), path))
 
 
 def in_float(name: str, calibration: list[Batch], path: Path) -> None:
@@ -35,25 +32,9 @@ def in_float(name: str, calibration: list[Batch], path: Path) -> None:
     torch.onnx.export(load(name), (), path, kwargs=example, dynamic_shapes=axes, external_data=False, verbose=False)
 
 
-class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, batches: list[Batch]) -> None:
-        self._feeds: Iterator[dict[str, np.ndarray]] = map(_feed, batches)
-
-    def get_next(self) -> Any:
-        return next(self._feeds, None)
-
-
 def with_onnxruntime(name: str, calibration: list[Batch], path: Path, is_static: bool, **options: Any) -> None:
-    exported, folded = path.with_stem("float"), path.with_stem("folded")
-    in_float(name, calibration, exported)
-    # This folds the transposes of large weights, whose products the quantizer would leave in float.
-    quantization.quant_pre_process(exported, folded, skip_symbolic_shape=True)
-    if is_static:
-        quantization.quantize_static(folded, path, _Reader(calibration), **options)
-    else:
-        quantization.quantize_dynamic(folded, path, **options)
-    exported.unlink()
-    folded.unlink()
+    in_float(name, calibration, path)
+    onnx_runs.quantize_in_place(path, map(_feed, calibration) if is_static else None, **options)
 
 
 ROWS: dict[str, Callable[[str, list[Batch], Path], None]] = {
@@ -64,7 +45,6 @@ ROWS: dict[str, Callable[[str, list[Batch], Path], None]] = {
         with_onnxruntime, is_static=True, op_types_to_quantize=["MatMul", "Gemm"]
     ),
     "qpass w8a8-static": partial(with_qpass, preset="w8a8-static"),
-    "qpass w8a8-static, standard only": partial(with_qpass, preset="w8a8-static", standard_only=True),
     "qpass w8a8": partial(with_qpass, preset="w8a8"),
 }
 
@@ -93,8 +73,7 @@ def main() -> None:
     for shape in SHAPES:
         tokens = text[: shape[0] * shape[1]].view(shape)
         feed = _feed({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)})
-        timers = {name: partial(onnx_runs.seconds_of, partial(own.run, None, feed)) for name, own in sessions.items()}
-        times.append(onnx_runs.in_turns(timers, options.rounds))
+        times.append(onnx_runs.milliseconds(sessions, feed, options.rounds))
     headings = (f"ms, {batch} x {length} |" for batch, length in SHAPES)
     print(f"| | answers changed of {len(test)} | logit error |", *headings, "\n" + "| --- " * (3 + len(SHAPES)) + "|")
     logits = {
@@ -103,7 +82,7 @@ def main() -> None:
     for name, own in logits.items():
         changed = (own.argmax(1) != logits["float32"].argmax(1)).sum()
         error = np.linalg.norm(own - logits["float32"]) / np.linalg.norm(logits["float32"])
-        print(f"| {name} | {changed} | {error:.2%} |", *(f"{seconds[name] * 1e3:.1f} |" for seconds in times))
+        print(f"| {name} | {changed} | {error:.2%} |", *(f"{taken[name]:.1f} |" for taken in times))
 
 
 if __name__ == "__main__":

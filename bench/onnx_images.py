@@ -3,24 +3,22 @@
 The images are crops of scikit-image's sample photos. Calibration and test crops come from different photos.
 """
 
-import argparse
 import logging
-import platform
-import statistics
-import tempfile
-import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import onnxruntime
+import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
-from onnxruntime import quantization
+from onnxruntime.quantization import QuantType
 from skimage import data
 from torch import Tensor, nn
 
 import qpass
+from bench import onnx_runs, rows
 
 # Those that ship with scikit-image, in alphabetical order. They go to calibration and test in turn.
 PHOTOS = (
@@ -28,13 +26,6 @@ PHOTOS = (
     *("hubble_deep_field", "immunohistochemistry", "moon", "retina", "rocket", "stereo_motorcycle", "text"),
 )
 BATCH = 8
-# On x86 without VNNI, onnxruntime's signed weights saturate unless they are kept to 7 bits.
-_UNSIGNED = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True}
-PEERS = {
-    "quantize_static, defaults": {},
-    "quantize_static, per channel, 7-bit weights": {**_UNSIGNED, "reduce_range": True},
-    "quantize_static, per channel, unsigned weights": {**_UNSIGNED, "weight_type": quantization.QuantType.QUInt8},
-}
 
 
 def crops(names: tuple[str, ...], count: int, config: dict, seed: int) -> Tensor:
@@ -59,91 +50,53 @@ def _photo(name: str) -> Tensor:
     return photo.expand(3, -1, -1) if photo.ndim == 2 else photo.permute(2, 0, 1)
 
 
-class _Reader(quantization.CalibrationDataReader):
-    def __init__(self, images: Tensor) -> None:
-        self._batches = iter(images.split(BATCH))
-
-    def get_next(self) -> dict | None:
-        batch = next(self._batches, None)
-        return None if batch is None else {"x": batch.numpy()}
+def in_float(model: nn.Module, calibration: Tensor, path: Path) -> None:
+    settings = {"opset_version": 21, "external_data": False, "verbose": False}
+    torch.onnx.export(model, (calibration[:2],), path, dynamic_shapes=({0: "batch"},), **settings)
 
 
-def write_models(model: nn.Module, calibration: Tensor, folder: Path) -> dict[str, Path]:
-    paths = {name: folder / f"{index}.onnx" for index, name in enumerate(("float", "qpass", *PEERS))}
-    torch.onnx.export(
-        model,
-        (calibration[:2],),
-        paths["float"],
-        input_names=["x"],
-        dynamic_shapes=({0: "batch"},),
-        opset_version=21,
-        external_data=False,
-        verbose=False,
-    )
+def with_qpass(model: nn.Module, calibration: Tensor, path: Path) -> None:
     quantized = qpass.quantize(model, "w8a8-static", calibration=calibration.split(BATCH), target="onnx")
-    qpass.export_onnx(quantized, paths["qpass"])
-    prepared = folder / "prepared.onnx"
-    quantization.quant_pre_process(paths["float"], prepared, skip_symbolic_shape=True)
-    for name, settings in PEERS.items():
-        quantization.quantize_static(prepared, paths[name], _Reader(calibration), **settings)
-    return paths
+    print(qpass.export_onnx(quantized, path))
 
 
-def runner(path: Path, threads: int) -> Callable[[Tensor], Tensor]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # Or a session's idle threads would take the cores from the one that is timed next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    name = session.get_inputs()[0].name
-    return lambda images: torch.from_numpy(session.run(None, {name: images.numpy()})[0])
+def with_onnxruntime(model: nn.Module, calibration: Tensor, path: Path, **options: Any) -> None:
+    in_float(model, calibration, path)
+    onnx_runs.quantize_in_place(path, _feeds(calibration), **options)
 
 
-def median_milliseconds(runners: dict[str, Callable[[Tensor], Tensor]], images: Tensor, rounds: int) -> dict:
-    """The models take turns, so that a change in the machine's speed falls on all of them."""
-    times: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(rounds):
-        for name, run in runners.items():
-            run(images)  # Brings its weights back into the cache.
-            start = time.perf_counter()
-            run(images)
-            times[name].append(1000 * (time.perf_counter() - start))
-    return {name: statistics.median(own) for name, own in times.items()}
+def _feeds(images: Tensor) -> list[dict[str, np.ndarray]]:
+    return [{"x": batch.numpy()} for batch in images.split(BATCH)]
+
+
+_per_channel = partial(with_onnxruntime, activation_type=QuantType.QUInt8, per_channel=True)
+ROWS: dict[str, Callable[[nn.Module, Tensor, Path], None]] = {
+    "float32": in_float,
+    "quantize_static": with_onnxruntime,
+    # On x86 without VNNI, its signed weights saturate unless they are kept to 7 bits.
+    "quantize_static, per channel, 7-bit weights": partial(_per_channel, reduce_range=True),
+    "quantize_static, per channel, unsigned weights": partial(_per_channel, weight_type=QuantType.QUInt8),
+    "qpass w8a8-static": with_qpass,
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="resnet18.a1_in1k", help="a pretrained model of timm")
-    parser.add_argument("--calibration", type=int, default=32, help="crops to calibrate on")
-    parser.add_argument("--test", type=int, default=128, help="crops to score")
-    parser.add_argument("--swap", action="store_true", help="calibrate on the test photos, and test on the others")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=6, help="timed runs at batch 8; batch 1 gets five times as many")
-    arguments = parser.parse_args()
+    parser = onnx_runs.parser(__spec__.name, __doc__, ROWS, "resnet18.a1_in1k", reads_text=False)
+    options = parser.parse_args()
     logging.disable(logging.WARNING)
-
-    model = timm.create_model(arguments.model, pretrained=True).eval()
-    calibration = crops(PHOTOS[arguments.swap :: 2], arguments.calibration, model.pretrained_cfg, seed=0)
-    test = crops(PHOTOS[1 - arguments.swap :: 2], arguments.test, model.pretrained_cfg, seed=1)
-    with tempfile.TemporaryDirectory() as folder:
-        paths = write_models(model, calibration, Path(folder))
-        sizes = {name: path.stat().st_size for name, path in paths.items()}
-        runners = {name: runner(path, arguments.threads) for name, path in paths.items()}
-    logits = {name: torch.cat([run(batch) for batch in test.split(BATCH)]) for name, run in runners.items()}
-    alone = median_milliseconds(runners, test[:1], 5 * arguments.rounds)
-    batched = median_milliseconds(runners, test[:BATCH], arguments.rounds)
-
-    print(
-        f"{arguments.model}; onnxruntime {onnxruntime.__version__}; {platform.machine()}, {arguments.threads} threads"
-    )
-    print(f"\n| model | logit error | same top-1, of {len(test)} | batch 1, ms | batch {BATCH}, ms | MB |")
-    print("| --- " * 6 + "|")
+    model = timm.create_model(options.model, pretrained=True).eval()
+    calibration = crops(PHOTOS[::2], 32, model.pretrained_cfg, seed=0)
+    test = crops(PHOTOS[1::2], 128, model.pretrained_cfg, seed=1)
+    with onnx_runs.builder(options) as built:
+        names = rows.chosen(ROWS, ["float32", *options.only])
+        sessions = {name: onnx_runs.session(built(name, partial(ROWS[name], model, calibration))) for name in names}
+    logits = {name: np.concatenate([own.run(None, feed)[0] for feed in _feeds(test)]) for name, own in sessions.items()}
+    times = [onnx_runs.milliseconds(sessions, *_feeds(test[:size]), options.rounds) for size in (1, BATCH)]
+    print(f"| | logit error | same top-1, of {len(test)} | ms, batch 1 | ms, batch {BATCH} |\n" + "| --- " * 5 + "|")
     for name, own in logits.items():
-        error = (own - logits["float"]).norm() / logits["float"].norm()
-        agreed = (own.argmax(-1) == logits["float"].argmax(-1)).sum()
-        print(
-            f"| {name} | {error:.4f} | {agreed} | {alone[name]:.2f} | {batched[name]:.1f} | {sizes[name] / 1e6:.1f} |"
-        )
+        error = np.linalg.norm(own - logits["float32"]) / np.linalg.norm(logits["float32"])
+        agreed = (own.argmax(1) == logits["float32"].argmax(1)).sum()
+        print(f"| {name} | {error:.2%} | {agreed} |", *(f"{taken[name]:.1f} |" for taken in times))
 
 
 if __name__ == "__main__":

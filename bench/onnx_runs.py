@@ -6,10 +6,13 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
+from onnxruntime import quantization
 
 from bench import artefacts, rows
 
@@ -18,9 +21,12 @@ THREADS = 2
 _PAUSE_SECONDS = 0.1
 
 
-def parser(module: str, description: str, names: Collection[str], model: str) -> argparse.ArgumentParser:
+def parser(
+    module: str, description: str, names: Collection[str], model: str, reads_text: bool = True
+) -> argparse.ArgumentParser:
     options = argparse.ArgumentParser(prog=f"python -m {module}", description=description)
-    options.add_argument("--data", type=Path, required=True, help="the folder of texts")
+    if reads_text:
+        options.add_argument("--data", type=Path, required=True, help="the folder of texts")
     options.add_argument("--model", default=model)
     options.add_argument("--artefacts", type=Path, help="a folder in which to keep the exports, and find them again")
     options.add_argument("--rounds", type=rows.positive, default=15)
@@ -44,6 +50,26 @@ def builder(options: argparse.Namespace) -> Iterator[Callable[[str, Callable[[Pa
         yield built
 
 
+class _Reader(quantization.CalibrationDataReader):
+    def __init__(self, feeds: Iterable[dict[str, Any]]) -> None:
+        self._feeds = iter(feeds)
+
+    def get_next(self) -> Any:
+        return next(self._feeds, None)
+
+
+def quantize_in_place(path: Path, feeds: Iterable[dict[str, Any]] | None, **options: Any) -> None:
+    """By onnxruntime's own tools: statically if there is data."""
+    prepared = path.with_stem("prepared")
+    # This folds the transposes of large weights, whose products the quantizer would leave in float.
+    quantization.quant_pre_process(path, prepared, skip_symbolic_shape=True)
+    if feeds is None:
+        quantization.quantize_dynamic(prepared, path, **options)
+    else:
+        quantization.quantize_static(prepared, path, _Reader(feeds), **options)
+    prepared.unlink()
+
+
 def session(path: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 3
@@ -60,8 +86,18 @@ def seconds_of(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def milliseconds(
+    sessions: dict[str, onnxruntime.InferenceSession], feed: dict[str, Any], rounds: int
+) -> dict[str, float]:
+    def timer(own: onnxruntime.InferenceSession) -> float:
+        own.run(None, feed)  # Brings its weights back into the cache.
+        return 1000 * seconds_of(lambda: own.run(None, feed))
+
+    return in_turns({name: partial(timer, own) for name, own in sessions.items()}, rounds)
+
+
 def in_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
-    """The median of each one's seconds, after a round to warm up. Taking turns shares out the machine's moods."""
+    """The median of each one's times, after a round to warm up. Taking turns shares out the machine's moods."""
     seconds: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds + 1):
         for name, timer in timers.items():
