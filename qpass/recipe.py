@@ -42,7 +42,7 @@ class Recipe:
     # Given as a mapping from names to a preset's name or to fields. Kept as pairs, so that a recipe stays hashable.
     overrides: Any = ()
     online_block: Literal["auto", 16, 32, 64, 128] = "auto"
-    centring: Literal["auto", True, False] = "auto"
+    centring: Literal["auto", "sparing", True, False] = "auto"
     limit_pairs: Literal["auto", True, False] = "auto"
     signed_steps: Literal["auto", True, False] = "auto"
     convolutions: Literal["auto", True, False] = "auto"
@@ -170,9 +170,11 @@ def resolve(recipe: str | Recipe, target: str, has_data: bool, knows_paths: bool
 
 def _for_runtime(recipe: Recipe, is_onnx: bool) -> Recipe:
     """What is free inside our kernels is a node of its own in onnxruntime."""
-    is_hurried = is_onnx and recipe.activations == "dynamic"  # These recipes are the ones that decode fast.
     usual: dict[str, Any] = dict.fromkeys(_FOR_RUNTIME, is_onnx)
-    usual |= {"online_block": 32 if is_onnx else 128, "centring": not is_hurried, "signed_steps": is_hurried}
+    usual |= {"online_block": 32, "centring": "sparing"} if is_onnx else {"online_block": 128, "centring": True}
+    usual["signed_steps"] &= recipe.activations == "dynamic"  # Only the integer kernel is slowed by zero points.
+    if is_onnx and recipe.has_fine_input:
+        usual["step_bits"] = 8  # Its blocks have a float step anyway, and only whole zero points.
     return replace(recipe, **{name: value for name, value in usual.items() if getattr(recipe, name) == "auto"})
 
 
@@ -207,6 +209,5 @@ def settle(recipe: Recipe, has_data: bool, has_stand_in: bool) -> Recipe:
         recipe = replace(recipe, correction="fitted" if is_best else None)
     if recipe.step_bits == "auto":
         is_narrow = is_coarse and (recipe.rotation is not None or recipe.activations != "float")
-        is_narrow = is_narrow and not (recipe.rotation == "heads" and recipe.has_fine_input)
         recipe = replace(recipe, step_bits=4 if is_narrow else 8)
     return recipe

@@ -85,8 +85,9 @@ def summarize(model: nn.Module) -> Summary:
 
 def _as_it_runs(layer: Layer, weight_name: str, model: nn.Module) -> Layer:
     """The kernel depends on where the model is now."""
-    path, _, attribute = weight_name.rpartition(".")
-    weight = getattr(model.get_submodule(path), attribute)
+    weight: object = model
+    for name in weight_name.split("."):  # The user may have replaced any of them.
+        weight = getattr(weight, name, None)
     store = getattr(weight, "store", None)
     if not isinstance(store, PackedStore):
         return layer if layer.site is None else Layer(layer.name, "float", remarks=("replaced after quantizing",))

@@ -47,7 +47,9 @@ class WholeCall(Interface):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         args, kwargs = self._call(iter(tensors))
-        return tuple(_named_tensors(self.model(*args, **kwargs), "output").values())
+        results = _named_tensors(self.model(*args, **kwargs), "output").values()
+        # An input that is also an output would lose its name.
+        return tuple(result.clone() if any(result is given for given in tensors) else result for result in results)
 
     def free_axes(self, name: str) -> dict[int, str | None]:
         rank = self.inputs[name].ndim

@@ -18,7 +18,7 @@ def weight_grid(recipe: Recipe) -> WeightGrid | None:
     size = recipe.group_size if isinstance(recipe.group_size, int) else None
     grid = WeightGrid(recipe.weight_bits, recipe.symmetric, size, recipe.group_size == "tensor", word)
     return grid._replace(
-        limits_pairs=recipe.limit_pairs is True and word is None,
+        limits_pairs=recipe.limit_pairs is True and word is None and recipe.activations != "float",
         signed_steps=recipe.signed_steps is True and recipe.has_coarse_weights,
     )
 

@@ -19,6 +19,8 @@ _STRENGTHS = (0.25, 0.4, 0.5, 0.6, 0.75)
 _AWQ_STRENGTHS = tuple(step / 20 for step in range(20))
 # With fewer rows than this, a mean is mostly noise.
 _FEWEST_ROWS_TO_CENTRE = 64
+# Where centring costs nodes of its own, the times that it must cut a site's squared error.
+_GAIN_TO_CENTRE = 3
 # In typical lengths. A few massive tokens, such as the first, would otherwise decide for all.
 _LONGEST_ROW = 3
 
@@ -79,7 +81,8 @@ def _search(site: Site, statistics: ChannelStatistics, program: Program) -> None
         inputs = site.input_grid
         if inputs and site.recipe.activations == "static":
             inputs = inputs._replace(scale=inputs.scale_for(error.peak(candidate.transform)))
-        return error(candidate.transform, site.weight_grid, inputs)
+        is_costly = site.recipe.centring == "sparing" and candidate.transform.shift is not None
+        return error(candidate.transform, site.weight_grid, inputs) * (_GAIN_TO_CENTRE if is_costly else 1)
 
     _adopt(site, min(_candidates(site, statistics, weight.norm(dim=0)), key=measure), program)
     search_clip(site, error, program)
@@ -100,15 +103,19 @@ def _candidates(site: Site, statistics: ChannelStatistics, weight_size: Tensor) 
     else:
         yield _Candidate("", None, base)
     is_centred = recipe.centres_input and recipe.centring
-    shift = statistics.mean if is_centred and statistics.rows >= _FEWEST_ROWS_TO_CENTRE else None
-    centre = torch.zeros_like(weight_size) if shift is None else shift
-    # A rotated row's scale follows its channels' spread. Any other scale has to cover their peaks.
-    sizes = [statistics.spread(centre)]
-    if recipe.activations == "static" or base.block == 1:
-        sizes.append(statistics.peak(centre))
-    for size, strength in itertools.product(sizes, strengths):
-        scales = smoothing.channel_scales(size, weight_size, strength, statistics.rows)
-        yield _scaled(base, f"smoothed {strength:g}", shift, scales)
+    shifts: list[Tensor | None] = [
+        statistics.mean if is_centred and statistics.rows >= _FEWEST_ROWS_TO_CENTRE else None
+    ]
+    shifts += [None] * (recipe.centring == "sparing" and shifts[0] is not None)
+    for shift in shifts:
+        centre = torch.zeros_like(weight_size) if shift is None else shift
+        # A rotated row's scale follows its channels' spread. Any other scale has to cover their peaks.
+        sizes = [statistics.spread(centre)]
+        if recipe.activations == "static" or base.block == 1:
+            sizes.append(statistics.peak(centre))
+        for size, strength in itertools.product(sizes, strengths):
+            scales = smoothing.channel_scales(size, weight_size, strength, statistics.rows)
+            yield _scaled(base, f"smoothed {strength:g}", shift, scales)
 
 
 def _scaled(base: Transform, description: str, shift: Tensor | None, scales: Tensor) -> _Candidate:

@@ -47,9 +47,9 @@ def test_text_models_without_a_cache(export, family, recipe, target, sites):
     assert exported.report.integer_products == exported.operators["MatMulIntegerToFloat"]
     assert len(exported.code_shapes()) == sites
     tables = [t.data_type for t in exported.graph.initializer if sorted(t.dims) == [64, models.VOCABULARY]]
-    assert tables == [onnx.TensorProto.INT8 if target == "onnx" else onnx.TensorProto.UINT8]
+    assert tables == [onnx.TensorProto.INT8 if target == "onnx" and recipe != "w8a16" else onnx.TensorProto.UINT8]
 
-    tolerance = {"w8a8": 0.04, "w8a8-static": 0.1, "w8a16": 0.03}[recipe]
+    tolerance = {"w8a8": 0.04, "w8a8-static": 0.1, "w8a16": 0.02}[recipe]
     padded = torch.ones(4, 19, dtype=torch.int64)
     padded[0, :7] = padded[1, 11:] = 0
     for mask in (padded, torch.ones(5, 1, dtype=torch.int64), torch.ones(1, 5, dtype=torch.int64)):
@@ -312,3 +312,49 @@ def test_a_graph_that_computes_something_else_is_not_written(path, monkeypatch):
     with pytest.raises(ValueError, match="from the PyTorch model's"):
         qpass.export_onnx(qpass.quantize(models.mlp(32, 8)), path, torch.randn(2, 32))
     assert not list(path.parent.iterdir())
+
+
+def test_a_model_whose_head_was_removed_still_exports(export):
+    quantized, rows = qpass.quantize(models.mlp(32, 32, 8), target="onnx"), torch.randn(5, 32)
+    quantized[2] = nn.Identity()
+    assert_same_rows(export(quantized, rows)(rows), quantized(rows))
+
+
+class Tapped(nn.Module):
+    """The residual sum has a reader before its norm."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.gain = nn.Linear(32, 32), nn.Linear(32, 32), nn.Parameter(torch.rand(32) + 0.5)
+
+    def forward(self, x):
+        h = x + self.first(x)
+        tap = h.mean(1)
+        return self.second(self.gain * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6))), tap
+
+
+def test_a_sum_that_is_read_before_its_norm(export):
+    quantized, x = qpass.quantize(Tapped(), "w8a16"), torch.randn(2, 5, 32)
+    exported = export(quantized, x)
+    assert exported.operators["SkipSimplifiedLayerNormalization"] == 1
+    torch.testing.assert_close(exported.run(x), list(quantized(x)), atol=1e-4, rtol=1e-4)
+
+
+class Choosing(nn.Linear):
+    def forward(self, x, mask):
+        return {"choice": super().forward(x).flip(1)[:, :].argmax(-1), "mask": mask}
+
+
+def test_whole_outputs_are_not_compared_and_an_input_among_them_keeps_its_name(export):
+    inputs = torch.randn(3, 32), torch.arange(3)
+    quantized = qpass.quantize(Choosing(32, 8), "w8a16", example_inputs=inputs)
+    exported = export(quantized, inputs)
+
+    assert list(exported.inputs) == ["x", "mask"] and exported.report.error is None
+    torch.testing.assert_close(exported.run(*inputs), list(quantized(*inputs).values()))
+
+
+def test_float_activations_do_not_pay_for_pair_limits():
+    model, recipe = models.mlp(256, 64), qpass.Recipe(activations="float", **PLAIN)
+    codes = [qpass.quantize(model, recipe, target=target)[0].weight.store.codes for target in ("torch", "onnx")]
+    assert torch.equal(*codes)

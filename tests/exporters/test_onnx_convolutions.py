@@ -139,3 +139,43 @@ def test_a_bias_beyond_int32_survives(export):
     assert exported.operators["QLinearConv"] == 1
     torch.testing.assert_close(exported(x)[0][:, :4], model(x)[:, :4], atol=0.05, rtol=0)
     assert relative_error(exported(x)[0], model(x)) < 0.03
+
+
+class Denoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv1d(2, 8, 3, padding=1), nn.Conv1d(8, 1, 3, padding=1)
+
+    def forward(self, x):
+        return self.last(self.first(x).relu()).squeeze(1)
+
+
+def test_a_flatten_keeps_a_free_length(export):
+    quantized, x = convnets.quantize(Denoiser().eval(), like=torch.empty(1, 2, 16)), torch.randn(3, 2, 32)
+    assert relative_error(export(quantized, x[..., :16])(x), quantized(x)) < 0.05
+
+
+def test_made_up_input_beyond_the_calibrated_range_does_not_refuse_a_right_graph(export):
+    model, images = nn.Sequential(nn.Conv2d(3, 4, 5, bias=False)).eval(), torch.rand(32, 3, 12, 12)
+    nn.init.uniform_(model[0].weight, 0, 0.03)  # A blur: a white image gives more than any calibrated one.
+    exported = export(qpass.quantize(model, "w8a8-static", calibration=[images], target="onnx"))
+
+    assert "pass a real sample" in exported.report.notes[0]
+    assert relative_error(exported(images), model(images)) < 0.02
+
+
+class FullPrecision(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 8, 3), nn.Conv2d(8, 8, 3)
+
+    def forward(self, x):
+        x = self.first(x).relu()
+        with torch.autocast("cpu", enabled=False):
+            return self.last(x.float())
+
+
+def test_a_convolution_inside_an_autocast_block(export):
+    model, images = FullPrecision().eval(), convnets.images()
+    exported = export(convnets.quantize(model), images)
+    assert exported.operators["QLinearConv"] == 2 and relative_error(exported(images), model(images)) < 0.05

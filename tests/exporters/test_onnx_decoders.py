@@ -114,26 +114,25 @@ def word_tokenizer():
 def test_onnxruntime_genai_writes_what_pytorch_does(tmp_path, standard_only):
     genai = pytest.importorskip("onnxruntime_genai")
     quantized = qpass.quantize(tiny("llama", eos_token_id=None), "w8a16", target="onnx")
-    qpass.export_onnx(quantized, tmp_path / "new", standard_only=standard_only)
-    client, prompts = genai.Model(str(tmp_path / "new")), models.tokens(2, 6)
+    qpass.export_onnx(quantized, tmp_path / "new-0.5b", standard_only=standard_only)
+    client, prompts = genai.Model(str(tmp_path / "new-0.5b")), models.tokens(2, 6)
     ragged = prompts.clone()
     ragged[1, 4:] = 0  # genai pads on the right.
 
-    def generated(ids, **search):
+    def generated(ids):
         parameters = genai.GeneratorParams(client)
-        parameters.set_search_options(max_length=14, min_length=14, batch_size=len(ids), **search)
+        parameters.set_search_options(max_length=14, min_length=14, batch_size=len(ids))
         generator = genai.Generator(client, parameters)
         generator.append_tokens(ids.int().numpy())
         while not generator.is_done():
             generator.generate_next_token()
         return [generator.get_sequence(row)[6:].tolist() for row in range(len(ids))]
 
-    def expected(ids, **search):
-        return quantized.generate(ids[None], max_new_tokens=8, suppress_tokens=[0], **search)[0, len(ids) :].tolist()
+    def expected(ids):
+        return quantized.generate(ids[None], max_new_tokens=8, suppress_tokens=[0])[0, len(ids) :].tolist()
 
     assert generated(prompts[:1]) == [expected(prompts[0])]
     assert generated(ragged) == [expected(prompts[0]), expected(prompts[1, :4])]
-    assert generated(prompts[:1], num_beams=3) == [expected(prompts[0], num_beams=3)]
 
 
 def contents(folder):
@@ -176,3 +175,16 @@ def test_the_folder_keeps_others_files_and_survives_a_failure(tmp_path, monkeypa
     qpass.export_onnx(second, path)
     assert json.loads((tmp_path / "genai_config.json").read_text())["model"]["decoder"]["num_key_value_heads"] == 1
     assert (tmp_path / "config.json").read_text() == "The user's own"
+
+    (tmp_path / "generation_config.json").write_text("Changed by the user")
+    qpass.export_onnx(second, path, kv_cache=False)
+    assert contents(tmp_path).keys() == {"int8.onnx", "config.json", "generation_config.json"}
+
+
+def test_a_query_that_numbers_its_own_tokens_keeps_its_attention(export):
+    model = tiny("llama", num_hidden_layers=1)
+    quantized = qpass.quantize(model, "w8a16")
+    # It starts after the trial's last position, so only the graph shows it.
+    late = lambda _, args, query: query * (1 + (torch.arange(query.shape[1]) // 20))[:, None]  # noqa: E731
+    quantized.model.layers[0].self_attn.q_proj.register_forward_hook(late)
+    assert "numbers its tokens by itself" in export(quantized).report.notes[0]

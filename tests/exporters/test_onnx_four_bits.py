@@ -26,7 +26,7 @@ def quantize(recipe, target="onnx", **changes):
         ({}, 32, True),
         ({"signed_steps": True}, 32, False),
         ({"symmetric": True, "group_size": 64}, 64, False),
-        ({"group_size": 96, "rotation": "online", "step_bits": 8}, 32, True),
+        ({"group_size": 96, "rotation": "online"}, 32, True),
         ({"weight_bits": 3, "group_size": "channel"}, 32, False),
     ],
     ids=["preset", "signed steps", "symmetric", "groups of 96", "three bits"],

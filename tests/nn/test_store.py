@@ -113,7 +113,7 @@ def test_a_state_dict_of_the_first_release_gives_its_outputs(preset):
     torch.testing.assert_close(logits(q, saved["ids"]), saved["logits"], rtol=0, atol=0.01 * saved["logits"].std())
 
 
-@pytest.mark.parametrize(("preset", "changes"), [("w8a8", {}), ("w4a8", {"rotation": "folded"})])
+@pytest.mark.parametrize(("preset", "changes"), [("w8a8", {}), ("w4a8", {"rotation": "folded", "step_bits": 4})])
 def test_a_state_dict_for_onnx_of_the_third_release_gives_its_outputs(preset, changes):
     saved = torch.load(Path(__file__).with_name("state_dicts_onnx_0_3.pt"), weights_only=True)[preset]
     recipe = dataclasses.replace(qpass.PRESETS[preset], **changes)

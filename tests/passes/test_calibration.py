@@ -196,3 +196,10 @@ def test_a_model_that_writes_to_its_input_leaves_the_data_alone():
     before = data.clone()
     qpass.quantize(model, calibration=[data])
     assert torch.equal(data, before)
+
+
+@pytest.mark.parametrize(("mean", "is_centred"), [(0.2, False), (30, True)])
+def test_for_onnx_only_a_site_that_gains_much_is_centred(mean, is_centred):
+    rows = torch.randn(512, 64) + mean
+    q = qpass.quantize(nn.Linear(64, 16), "w8a8-static", calibration=[rows], target="onnx")
+    assert q.weight.store.shift.any() == is_centred

@@ -41,6 +41,8 @@ def export(
     kv_cache: bool,
     standard_only: bool,
 ) -> OnnxReport:
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer= takes a tokenizer of transformers, not a {type(tokenizer).__name__}")
     path, notes = files.model_path(destination), review_formats(model, standard_only)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
         twin = private_copy(model).to("cpu", torch.float32)
@@ -52,17 +54,20 @@ def export(
         with files.staging(path) as (staged, scratch):
             if isinstance(interface, Cached):
                 notes += write_client_files(interface, staged / path.name, tokenizer)
-            if spared := files.spare_other_files(staged, path):
+            elif tokenizer is not None:
+                notes.append("The tokenizer is not written, as the graph has no cache for a client to generate with.")
+            earlier = files.companions_of(path)
+            if spared := files.spare_other_files(staged, path, earlier):
                 notes.append(f"Not written, as files from elsewhere have their names: {', '.join(spared)}.")
             files.save(graph, staged / path.name)
             del graph
-            error, optimized = check_file(staged / path.name, interface, scratch)
+            error, optimized, doubts = check_file(staged / path.name, interface, scratch)
             integer, floats = read_products(optimized, labels)
             if slow := [product.layer for product in floats if product.is_slow]:
                 warnings.warn(
                     f"onnxruntime will decode these weights on every run, which is slow: {slow}", stacklevel=3
                 )
-            return OnnxReport(files.commit(staged, scratch, path), error, integer, floats, tuple(notes))
+            return OnnxReport(files.commit(staged, scratch, path, earlier), error, integer, floats, (*notes, *doubts))
 
 
 def _best_form(

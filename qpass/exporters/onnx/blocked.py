@@ -21,8 +21,7 @@ def fits(site: Operands) -> bool:
     if site.groups is None or site.bits > _BITS or site.input_scale is not None:
         return False
     step, origin = groups.decode(site.groups, site.bits)
-    is_filler = site.groups == 0  # Of the CPU's last panel.
-    return not (origin % step)[~is_filler].any()
+    return not (origin % step).any()
 
 
 def keeps_input_float(site: Operands) -> bool:

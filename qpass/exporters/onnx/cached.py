@@ -1,11 +1,11 @@
 """A decoder with its KV cache as inputs and outputs, under the names that onnxruntime-genai and Optimum use."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qpass.exporters.interface import Interface, Run
 from qpass.exporters.onnx.cached_attention import cached_attention
+from qpass.exporters.onnx.padding import pad_on_the_right, put_back
 from qpass.graph.decoder import Decoder
 from qpass.graph.nodes import Declined
 
@@ -76,14 +76,10 @@ class FusedCached(Cached):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         tokens, mask, *past = tensors
-        batch, length = tokens.shape
-        is_real = mask[:, -length:]
-        rank, count, total = is_real.cumsum(1), is_real.sum(1), mask.sum(1)
-        packed = F.pad(tokens, (1, 0)).scatter(1, rank * is_real, tokens).narrow(1, 1, length)
-        last = (total - 1).clamp(min=0)
-        positions = ((total - count)[:, None] + torch.arange(length)).minimum(last[:, None])
-        lengths = last.int(), torch.scalar_tensor(mask.shape[1], dtype=torch.int32), count.int()
-        sources = (rank - 1).clamp(min=0) + torch.arange(0, batch * length, length).unsqueeze(1)
+        moved, places, last, bound, count = pad_on_the_right(tokens, mask)
+        first = (last + 1 - count).long()
+        positions = (first[:, None] + torch.arange(tokens.shape[1])).minimum(last.long()[:, None])
+        lengths = last, bound, count
         present: list[Tensor] = []
 
         def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -92,5 +88,4 @@ class FusedCached(Cached):
             present.extend(longer)
             return result.unflatten(2, (query.shape[1], query.shape[3]))
 
-        logits = self.decoder.run_with(attend, lambda rows: F.embedding(sources, rows.flatten(0, 1)), packed, positions)
-        return logits, *present
+        return self.decoder.run_with(attend, lambda rows: put_back(rows, places), moved, positions), *present

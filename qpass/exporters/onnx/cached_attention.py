@@ -1,16 +1,18 @@
 """Attention over a cache, as one operator that becomes onnxruntime's GroupQueryAttention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import onnx_ir as ir
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
+from qpass.backend.fuse_sites import LINEAR
 from qpass.exporters.onnx.nodes import constant, onnxruntime_node, op
 from qpass.exporters.onnx.rotary import Rotary, RotaryProbe
 from qpass.exporters.trace import Traced
+from qpass.graph.nodes import Declined, name_of
 
 
 @torch.library.custom_op("qpass::cached_attention", mutates_args=())
@@ -64,6 +66,8 @@ def absorb_projections(traced: Traced, context_length: int | None) -> list[Rotar
     tables: list[Rotary] = []
     for node in graph.find_nodes(op="call_function", target=torch.ops.qpass.cached_attention.default):
         arguments: Any = node.args
+        if _counts_tokens(arguments[:2], arguments[8]):
+            raise Declined("it numbers its tokens by itself, and would need the cache's length for that")
         if found := probe.explain(*arguments[:3], *arguments[8:9]):
             product, rotary = found
             tables += [rotary] if rotary and not any(rotary is known for known in tables) else []
@@ -71,6 +75,19 @@ def absorb_projections(traced: Traced, context_length: int | None) -> list[Rotar
             node.args = (product, None, None, *arguments[3:13], index)
     graph.eliminate_dead_code(lambda node: node.is_impure() and "assert" not in str(node.target))
     return tables
+
+
+def _counts_tokens(nodes: Sequence[fx.Node], positions: fx.Node) -> bool:
+    """Whether, since their projections, they meet a range over the new tokens that is not `positions`."""
+    waiting, seen = list(nodes), {positions}
+    while waiting:
+        node = waiting.pop()
+        if name_of(node) == "arange" and node.all_input_nodes:
+            return True
+        if node not in seen and node.target not in (LINEAR, torch.ops.qpass.cached_attention.default):
+            seen.add(node)
+            waiting += node.all_input_nodes
+    return False
 
 
 def translations(tables: list[Rotary]) -> dict[Any, Callable[..., Any]]:

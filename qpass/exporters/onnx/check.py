@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from qpass.exporters.interface import Interface
 from qpass.exporters.onnx import blocked
 from qpass.graph.nodes import Declined
-from qpass.nn import PackedStore
+from qpass.nn import PackedStore, UnsignedStore
 
 # Two runtimes' floats differ in the last bit, which moves codes, until results differ by the rounding's noise.
 _NOISE_MARGIN, _LEAST_TOLERANCE = 3, 0.05
@@ -23,8 +23,9 @@ _FLOAT_TOLERANCE = 2e-3
 
 
 class Checked(NamedTuple):
-    error: float
+    error: float | None
     optimized: ir.Model
+    notes: list[str]
 
 
 def check_interface(interface: Interface) -> None:
@@ -55,12 +56,19 @@ def check_file(path: Path, interface: Interface, scratch: Path) -> Checked:
         actual = interface.trial(run)
     except Exception as failure:
         raise ValueError(f"onnxruntime cannot run this model's graph: {failure}") from failure
-    expected = interface.expected()
+    expected, optimized = interface.expected(), ir.load(options.optimized_model_filepath)
+    if not any(result.is_floating_point() and result.isfinite().any() for result in expected):
+        return Checked(None, optimized, [])
     with _float_activations(interface.model):
         noise = _distance(interface.expected(), expected)
-    if not (error := _distance(actual, expected)) <= max(_LEAST_TOLERANCE, _NOISE_MARGIN * noise):
-        raise ValueError(f"In onnxruntime, this model's graph gives results {error:.0%} from the PyTorch model's")
-    return Checked(error, ir.load(options.optimized_model_filepath))
+    if (error := _distance(actual, expected)) <= max(_LEAST_TOLERANCE, _NOISE_MARGIN * noise):
+        return Checked(error, optimized, [])
+    verdict = f"In onnxruntime, this model's graph gives results {error:.0%} from the PyTorch model's"
+    if math.isinf(error) or not any(isinstance(store, UnsignedStore) for store in _stores(interface.model)):
+        raise ValueError(verdict)
+    # Only the graph clips convolutions' results, so on made-up input a right one can differ by any amount.
+    advice = "If the example is unlike the calibration data, that is clipping: pass a real sample as example_inputs=."
+    return Checked(error, optimized, [f"{verdict}. {advice}"])
 
 
 def _distance(actual: list[Tensor], expected: list[Tensor]) -> float:

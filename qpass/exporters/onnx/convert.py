@@ -12,7 +12,7 @@ from torch._guards import detect_fake_mode
 
 from qpass.backend.fuse_sites import LINEAR, fuse_sites
 from qpass.exporters.interface import Interface
-from qpass.exporters.onnx import cached_attention, convolutions, products
+from qpass.exporters.onnx import cached_attention, convolutions, padding, products
 from qpass.exporters.onnx.attention import attention
 from qpass.exporters.onnx.cached import Cached
 from qpass.exporters.onnx.nodes import ONNXRUNTIME, OPSET
@@ -35,7 +35,7 @@ def convert(traced: Traced, standard_only: bool) -> ir.Model:
     traced.program.graph_module.recompile()
     convolutions.rewrite(traced)
     ours = _translations(traced, products.Style(standard_only, isinstance(interface, Cached)))
-    ours |= cached_attention.translations(tables) | convolutions.translations(traced)
+    ours |= cached_attention.translations(tables) | padding.translations() | convolutions.translations(traced)
     try:
         program = torch.onnx.export(
             traced.program,

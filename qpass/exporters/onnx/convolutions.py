@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from qpass import ops
 from qpass.exporters.onnx import stage_nodes
@@ -96,7 +97,11 @@ class _Rewriter:
             # A clone must stay one, in case either is written to. It leaves no node in ONNX.
             return source._replace(node=self._call(aten.clone.default, source.node))
         if stage.kind == "flatten":
-            return self._flattened(source, shape_of(stage.node)[1])
+            if is_concrete_int(stage.node.meta["val"].shape[1]):
+                return self._flattened(source, shape_of(stage.node)[1])
+            # No vector of multipliers fits a free width.
+            plain = self._multiplied(source, torch.ones_like(source.multiplier))
+            return _Carried(self._call(aten.flatten.using_ints, plain.node, 1), torch.ones(shape_of(stage.node)[1]))
         if stage.kind == "mean":
             pooled = self._call(OPERATORS.mean.default, source.node)
         else:

@@ -11,6 +11,7 @@ def fuse_norms(model: ir.Model, standard_only: bool) -> None:
     rms_normalization.fuse_rms_normalization(model)
     if not standard_only:
         skip_normalization.fuse_skip_rms_normalization(model)
+        model.graph.sort()  # The sum now comes where its norm did, perhaps after another of its readers.
     pattern.RewriteRule(_fused, _written_out).apply_to_model(model)
 
 

@@ -45,15 +45,17 @@ def linear(x: ir.Value, bias: ir.Value | None, rows: range, site: Operands, is_t
 
 def weight_rows(indices: ir.Value, rows: range, site: Operands) -> ir.Value:
     """Reads columns of the matrix that `linear` multiplies by, so that a tied embedding is stored once."""
-    flat, codes, width = op.Reshape(indices, [-1]), _codes(site, rows), len(site.multiplier)
-    picked = op.Transpose(op.Gather(constant(codes), flat, axis=1), perm=[1, 0])
-    values = _decoded(picked, codes, op.Gather(constant(site.scale[rows.start : rows.stop, None]), flat))
+    assert indices.shape is not None
+    rank, codes, width = len(indices.shape) + 1, _codes(site, rows), len(site.multiplier)
+    picked = op.Transpose(op.Gather(constant(codes), indices, axis=1), perm=[*range(1, rank), 0])
+    values = _decoded(picked, codes, op.Gather(constant(site.scale[rows.start : rows.stop, None]), indices))
+    if (mixing := _whole_mixing(site)) is not None:
+        return _in_blocks(values, mixing.T, rank, site)
     if site.block > 1:
-        values = _in_blocks(values, hadamard.matrix(site.block, codes.device), 2, site)
+        values = _in_blocks(values, hadamard.matrix(site.block, codes.device), rank, site)
     if _stored_width(site) > width:
-        values = op.Slice(values, [0], [width], [1])
-    shape = op.Concat(op.Shape(indices), constant(torch.tensor([width])), axis=0)
-    return op.Reshape(_multiplied(values, site.multiplier), shape, allowzero=1)
+        values = op.Slice(values, [0], [width], [-1])
+    return _multiplied(values, site.multiplier)
 
 
 def _integer_product(
@@ -74,15 +76,26 @@ def _integer_product(
 
 
 def _transformed(x: ir.Value, rank: int, site: Operands) -> ir.Value:
-    multiplier, mixing = site.multiplier, hadamard.matrix(site.block, site.multiplier.device)
-    padding = _stored_width(site) - len(multiplier)
     if site.shift is not None and site.shift.any():
         x = op.Sub(x, constant(site.shift))
-    if site.block > 1 and not padding and _is_close(multiplier.view(-1, site.block), multiplier[: site.block]):
-        return _in_blocks(x, multiplier[: site.block, None] * mixing, rank, site)
-    x = _multiplied(x, multiplier)
-    x = op.Pad(x, [0, padding], None, [-1]) if padding else x
-    return _in_blocks(x, mixing, rank, site) if site.block > 1 else x
+    if (mixing := _whole_mixing(site)) is not None:
+        return _in_blocks(x, mixing, rank, site)
+    x = _multiplied(x, site.multiplier)
+    if padding := _stored_width(site) - len(site.multiplier):
+        x = op.Pad(x, [0, padding], None, [-1])
+    return _in_blocks(x, hadamard.matrix(site.block, site.multiplier.device), rank, site) if site.block > 1 else x
+
+
+def _whole_mixing(site: Operands) -> Tensor | None:
+    """The multiplier and the Hadamard matrix in one, if every block has the same."""
+    first = site.multiplier[: site.block]
+    if (
+        site.block == 1
+        or len(site.multiplier) % site.block
+        or not _is_close(site.multiplier.view(-1, site.block), first)
+    ):
+        return None
+    return first[:, None] * hadamard.matrix(site.block, first.device)
 
 
 def _is_close(values: Tensor, others: Tensor) -> bool:
@@ -116,7 +129,7 @@ def _codes(site: Operands, rows: range) -> Tensor:
     """A byte for each level, as [inputs, outputs]. Signed ones are faster, but only some never saturate."""
     signed = reference.levels(site, lambda stored: packing.plain_rows(stored, rows.start, rows.stop))
     if signed.is_floating_point():
-        raise ValueError("An embedding whose groups have 8-bit steps has no ONNX form. Leave the head at 8 bits")
+        raise ValueError("An embedding whose groups have 8-bit steps has no ONNX form. Give the head step_bits=4")
     signed = signed[:, : _stored_width(site)]
     return (signed if int8.never_saturates(signed) else signed.view(torch.uint8) ^ _ZERO_POINT).T.contiguous()
 

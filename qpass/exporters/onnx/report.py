@@ -14,8 +14,20 @@ from qpass.exporters.onnx.blocked import FLOAT_INPUT
 from qpass.exporters.onnx.nodes import WHY_FLOAT
 
 _INTEGER = {"MatMulIntegerToFloat", "QLinearMatMul", "QGemm", "QLinearConv", "MatMulNBits"}
-_ATTENTION = {"GroupQueryAttention", "MultiHeadAttention"}
-_FLOAT = {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Conv", "FusedConv", "ConvTranspose", "Einsum", *_ATTENTION}
+_ATTENTION = {"GroupQueryAttention"}
+_RECURRENT = {"LSTM", "GRU", "RNN"}
+_FLOAT = {
+    "MatMul",
+    "FusedMatMul",
+    "Gemm",
+    "FusedGemm",
+    "Conv",
+    "FusedConv",
+    "ConvTranspose",
+    "Einsum",
+    *_ATTENTION,
+    *_RECURRENT,
+}
 # onnxruntime builds a fused node's name from an original's, so this survives.
 _LABEL = re.compile(r"#(\d+)#")
 _NAMES_SHOWN = 3
@@ -33,7 +45,7 @@ class OnnxReport:
     """What an export wrote, and how onnxruntime's CPU provider runs it. It prints as text."""
 
     files: tuple[Path, ...]  # The model's is first.
-    error: float  # Of onnxruntime's outputs against the PyTorch model's, relative to their size.
+    error: float | None  # Of onnxruntime's outputs, relative to the PyTorch model's. None if none is a float.
     integer_products: int
     float_products: tuple[FloatProduct, ...]
     notes: tuple[str, ...]
@@ -44,7 +56,7 @@ class OnnxReport:
             layers[product.reason].append(product.layer)
         lines = [
             f"{self.files[0]}: {self.integer_products} products in integers, {len(self.float_products)} in float; "
-            f"{self.error:.2%} from the PyTorch model",
+            + ("no float output to compare" if self.error is None else f"{self.error:.2%} from the PyTorch model"),
             *self.notes,
         ]
         for reason, names in layers.items():
@@ -84,6 +96,8 @@ def _why_float(node: ir.Node, layer: str, layers: dict[str, Layer]) -> str | Non
     sources = [value and value.producer() for value in node.inputs]
     if node.op_type in _INTEGER or any(source and source.op_type == "DequantizeLinear" for source in sources[1:]):
         return None
+    if node.op_type in _RECURRENT:
+        return "recurrent layers are not quantized"
     if node.op_type in _ATTENTION or not any(_constant_sources(value) for value in node.inputs[:2]):
         return "it multiplies activations by one another, as attention does"
     if layer in layers and layers[layer].site is None:

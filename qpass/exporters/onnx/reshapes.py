@@ -18,6 +18,10 @@ def _keeps_order(node: ir.Node) -> bool:
     if node.op_type == "Transpose":
         order = list(node.attributes.get_ints("perm", (1, 0)))
         return order == sorted(order)
+    if node.op_type == "Slice":  # If the shape stays as it was.
+        steps = node.inputs[4] if len(node.inputs) > 4 else None
+        known = steps and ir.convenience.get_const_tensor(steps)
+        return steps is None or (known is not None and bool((known.numpy() == 1).all()))
     source = node.inputs[0] and node.inputs[0].producer() if node.op_type == "Reshape" else None
     # See `nodes.kept_from_gemm`.
     return node.op_type == "Reshape" and not (source and source.op_type == "MatMul")

@@ -30,8 +30,8 @@ def review_formats(model: nn.Module, standard_only: bool) -> list[str]:
                 f"Groups with 8-bit steps have an ONNX form only up to 4 bits, and not if static. {_NEAREST}"
             )
         notes.append(
-            f"{len(widened)} weights take a byte for each code. To stay packed, they need target='onnx' in `quantize`, "
-            "and activations that are not static."
+            f"{len(widened)} weights take a byte for each code. To stay packed, they need activations that are "
+            "not static, and step_bits=8, which target='onnx' gives the 4-bit presets."
         )
     if standard_only and any(map(blocked.keeps_input_float, sites)):
         notes.append(
