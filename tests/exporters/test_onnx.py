@@ -328,7 +328,7 @@ class Tapped(nn.Module):
         self.first, self.second, self.gain = nn.Linear(32, 32), nn.Linear(32, 32), nn.Parameter(torch.rand(32) + 0.5)
 
     def forward(self, x):
-        h = x + self.first(x)
+        h = self.second(x) + self.first(x)
         tap = h.mean(1)
         return self.second(self.gain * (h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + 1e-6))), tap
 

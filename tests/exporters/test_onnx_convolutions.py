@@ -1,7 +1,4 @@
-from collections import Counter
-
 import onnx
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -15,54 +12,40 @@ from tests.models import relative_error
 LAYOUT = {"Transpose", "Reshape", "MaxPool", "NhwcMaxPool"}
 
 
-class Exported:
-    """In onnxruntime, with its default optimizations."""
-
-    def __init__(self, model, path, example):
-        qpass.export_onnx(model, path, example)
-        onnx.checker.check_model(path, full_check=True)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        options.log_severity_level = 3
-        options.optimized_model_filepath = f"{path}.optimized"
-        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        self.graph = onnx.load(path).graph
-        optimized = onnx.load(options.optimized_model_filepath, "protobuf").graph
-        self.operators = Counter(node.op_type for node in optimized.node if node.op_type not in LAYOUT)
-
-    def __call__(self, x):
-        return [torch.from_numpy(y) for y in self.session.run(None, {self.session.get_inputs()[0].name: x.numpy()})]
-
-    def weight_types(self):
-        return {tensor.data_type for tensor in self.graph.initializer if len(tensor.dims) == 4}
-
-
-@pytest.fixture
-def export(tmp_path):
+@pytest.fixture(autouse=True)
+def without_gradients():
     with torch.no_grad():
-        yield lambda model, example=None: Exported(model, tmp_path / "model.onnx", example)
+        yield
+
+
+def computing(exported):
+    return {name: count for name, count in exported.operators.items() if name not in LAYOUT}
+
+
+def weight_types(exported):
+    return {tensor.data_type for tensor in exported.graph.initializer if len(tensor.dims) == 4}
 
 
 def test_a_resnet_stays_in_integers_at_any_size(export):
     model = convnets.resnet()
     quantized = quantize(model)
     exported = export(quantized)
-    assert exported.operators == {
+    assert computing(exported) == {
         **{"QuantizeLinear": 1, "QLinearConv": 6, "QLinearAdd": 2},
         **{"QLinearGlobalAveragePool": 1, "QGemm": 1},
     }
     assert {node.domain for node in exported.graph.node} == {""}
-    assert exported.weight_types() == {onnx.TensorProto.INT8}
+    assert weight_types(exported) == {onnx.TensorProto.INT8}
     for x in (images(1), images(5, (19, 14))):
-        assert relative_error(exported(x)[0], model(x)) < 0.02
-        assert relative_error(exported(x)[0], quantized(x)) < 0.02
+        assert relative_error(exported(x), model(x)) < 0.02
+        assert relative_error(exported(x), quantized(x)) < 0.02
 
 
 def test_the_resnet_of_transformers(export):
     config = ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[2, 1], layer_type="bottleneck")
     model, x = randomized(ResNetForImageClassification(config)), images(size=(32, 32))
-    exported = export(quantize(model, like=x), x)
-    assert set(exported.operators) == {
+    exported = export(quantize(model, like=x))
+    assert set(computing(exported)) == {
         "QuantizeLinear",
         "QLinearConv",
         "QLinearAdd",
@@ -70,7 +53,7 @@ def test_the_resnet_of_transformers(export):
         "QGemm",
     }
     assert exported.operators["QuantizeLinear"] == 1
-    assert relative_error(exported(x)[0], model(x).logits) < 0.05
+    assert relative_error(exported(x), model(x).logits) < 0.05
 
 
 def test_relu6_depthwise_and_a_wide_flattening_stay_in_integers(export):
@@ -79,15 +62,15 @@ def test_relu6_depthwise_and_a_wide_flattening_stay_in_integers(export):
     assert (model.block[0](model.stem(x)) == 6).any()
     exported = export(quantize(model))
     integer = {"QLinearConv": 4, "QLinearAdd": 1, "QLinearAveragePool": 1, "QGemm": 1}
-    assert exported.operators == {"QuantizeLinear": 1, **integer}
-    assert relative_error(exported(x)[0], model(x)) < 0.05
+    assert computing(exported) == {"QuantizeLinear": 1, **integer}
+    assert relative_error(exported(x), model(x)) < 0.05
 
 
 def test_a_tangled_graph_is_right_and_its_convolutions_are_integer(export):
     model, x = randomized(convnets.Tangle()), images()
     exported = export(quantize(model))
     assert exported.operators["QLinearConv"] == 8
-    for actual, expected in zip(exported(x), model(x), strict=True):
+    for actual, expected in zip(exported.run(x), model(x), strict=True):
         assert relative_error(actual, expected) < 0.05
 
 
@@ -95,7 +78,7 @@ def test_float_layers_among_quantized_ones(export):
     model, x = convnets.resnet(), images()
     exported = export(quantize(model, skip=["2.first", "3.shortcut", "7"]))
     assert exported.operators["QLinearConv"] == 4
-    assert relative_error(exported(x)[0], model(x)) < 0.02
+    assert relative_error(exported(x), model(x)) < 0.02
 
 
 class SideBySide(nn.Module):
@@ -124,8 +107,8 @@ def test_large_weights_and_inputs_do_not_saturate(export, limit_pairs):
     recipe = qpass.Recipe(activations="static", observer="minmax", smoothing=None, limit_pairs=limit_pairs)
     exported = export(quantize(model, recipe, calibration=[x]))
     assert exported.operators["QLinearConv"] == 10
-    assert (onnx.TensorProto.UINT8 in exported.weight_types()) != limit_pairs
-    for actual, expected in zip(exported(x), model(x), strict=True):
+    assert (onnx.TensorProto.UINT8 in weight_types(exported)) != limit_pairs
+    for actual, expected in zip(exported.run(x), model(x), strict=True):
         assert (actual - expected).abs().max() < 0.006 * expected.max()
 
 
@@ -137,8 +120,8 @@ def test_a_bias_beyond_int32_survives(export):
     norm.bias[:4], norm.running_mean[3] = torch.tensor([2, -2, 1.5, 0]), 0
     exported = export(quantize(model))
     assert exported.operators["QLinearConv"] == 1
-    torch.testing.assert_close(exported(x)[0][:, :4], model(x)[:, :4], atol=0.05, rtol=0)
-    assert relative_error(exported(x)[0], model(x)) < 0.03
+    torch.testing.assert_close(exported(x)[:, :4], model(x)[:, :4], atol=0.05, rtol=0)
+    assert relative_error(exported(x), model(x)) < 0.03
 
 
 class Denoiser(nn.Module):

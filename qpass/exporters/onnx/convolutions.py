@@ -97,7 +97,8 @@ class _Rewriter:
             # A clone must stay one, in case either is written to. It leaves no node in ONNX.
             return source._replace(node=self._call(aten.clone.default, source.node))
         if stage.kind == "flatten":
-            if is_concrete_int(stage.node.meta["val"].shape[1]):
+            # A classifier that reads it fixes the width too.
+            if is_concrete_int(stage.node.meta["val"].shape[1]) or self._steps_wanted(stage):
                 return self._flattened(source, shape_of(stage.node)[1])
             # No vector of multipliers fits a free width.
             plain = self._multiplied(source, torch.ones_like(source.multiplier))
