@@ -138,10 +138,10 @@ def test_a_flatten_keeps_a_free_length(export):
     assert relative_error(export(quantized, x[..., :16])(x), quantized(x)) < 0.05
 
 
-def test_made_up_input_beyond_the_calibrated_range_does_not_refuse_a_right_graph(export):
-    model, images = nn.Sequential(nn.Conv2d(3, 4, 5, bias=False)).eval(), torch.rand(32, 3, 12, 12)
-    nn.init.uniform_(model[0].weight, 0, 0.03)  # A blur: a white image gives more than any calibrated one.
-    exported = export(qpass.quantize(model, "w8a8-static", calibration=[images], target="onnx"))
+def test_an_example_unlike_the_data_does_not_refuse_a_right_graph(export):
+    model, images = nn.Sequential(nn.Conv2d(3, 8, 3)).eval(), 255 * torch.rand(32, 3, 12, 12)
+    quantized = qpass.quantize(model, "w8a8-static", calibration=[images], target="onnx")
+    exported = export(quantized, torch.zeros_like(images))  # Its result, the bias, is smaller than one step.
 
     assert "pass a real sample" in exported.report.notes[0]
     assert relative_error(exported(images), model(images)) < 0.02

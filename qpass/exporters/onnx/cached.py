@@ -46,11 +46,8 @@ class Cached(Interface):
         return [torch.cat(logits, 1)[mask]]
 
     def expected(self) -> list[Tensor]:
-        return [
-            torch.cat(
-                [self.decoder.logits(row[None, real])[0] for row, real in zip(*self._conversation(), strict=True)]
-            )
-        ]
+        alone = (row[None, real] for row, real in zip(*self._conversation(), strict=True))
+        return [torch.cat([self.decoder.logits(row)[0] for row in alone])]
 
     def _conversation(self) -> tuple[Tensor, Tensor]:
         mask = torch.arange(sum(_STEPS)) >= torch.tensor(_PADDING)[:, None]

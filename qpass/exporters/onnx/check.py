@@ -66,8 +66,8 @@ def check_file(path: Path, interface: Interface, scratch: Path) -> Checked:
     verdict = f"In onnxruntime, this model's graph gives results {error:.0%} from the PyTorch model's"
     if math.isinf(error) or not any(isinstance(store, UnsignedStore) for store in _stores(interface.model)):
         raise ValueError(verdict)
-    # Only the graph clips convolutions' results, so on made-up input a right one can differ by any amount.
-    advice = "If the example is unlike the calibration data, that is clipping: pass a real sample as example_inputs=."
+    # Only the graph rounds convolutions' results, so on made-up input a right one can differ by any amount.
+    advice = "An example that is unlike the calibration data can cause that: pass a real sample as example_inputs=."
     return Checked(error, optimized, [f"{verdict}. {advice}"])
 
 

@@ -14,7 +14,7 @@ from qpass.backend.fuse_sites import LINEAR, fuse_sites
 from qpass.exporters.interface import Interface
 from qpass.exporters.onnx import cached_attention, convolutions, padding, products
 from qpass.exporters.onnx.attention import attention
-from qpass.exporters.onnx.cached import Cached
+from qpass.exporters.onnx.cached import Cached, FusedCached
 from qpass.exporters.onnx.nodes import ONNXRUNTIME, OPSET
 from qpass.exporters.onnx.norms import fuse_norms
 from qpass.exporters.onnx.reshapes import drop_needless_reshapes
@@ -27,11 +27,9 @@ def convert(traced: Traced, standard_only: bool) -> ir.Model:
     """Its nodes still have torch's notes of where they came from."""
     interface = traced.interface
     _fuse_sites(traced.program.graph_module)
-    tables = (
-        cached_attention.absorb_projections(traced, interface.decoder.context_length)
-        if isinstance(interface, Cached)
-        else []
-    )
+    tables = []
+    if isinstance(interface, FusedCached):
+        tables = cached_attention.absorb_projections(traced, interface.decoder.context_length)
     traced.program.graph_module.recompile()
     convolutions.rewrite(traced)
     ours = _translations(traced, products.Style(standard_only, isinstance(interface, Cached)))
