@@ -20,7 +20,7 @@ def _keeps_order(node: ir.Node) -> bool:
         return order == sorted(order)
     if node.op_type == "Slice":  # If the shape stays as it was.
         steps = node.inputs[4] if len(node.inputs) > 4 else None
-        known = steps and ir.convenience.get_const_tensor(steps)
+        known = None if steps is None else ir.convenience.get_const_tensor(steps)
         return steps is None or (known is not None and bool((known.numpy() == 1).all()))
     source = node.inputs[0] and node.inputs[0].producer() if node.op_type == "Reshape" else None
     # See `nodes.kept_from_gemm`.
