@@ -297,7 +297,7 @@ def test_the_report_names_each_float_product_and_why(export):
 def test_a_weight_that_is_decoded_on_every_run_is_warned_of(path, monkeypatch):
     def unfusable(x, rank, step, row_scale, codes, scale, style):
         weight = products.op.DequantizeLinear(products.constant(codes), products.constant(scale), axis=1)
-        return products.op.MatMul(x, products.op.Neg(products.op.Neg(weight)))
+        return products.op.Mul(products.op.MatMul(x, products.op.Neg(products.op.Neg(weight))), row_scale)
 
     monkeypatch.setattr(products, "_integer_product", unfusable)
     with pytest.warns(UserWarning, match="decode these weights on every run"):
