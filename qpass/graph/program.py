@@ -147,9 +147,7 @@ class Program:
     traced_data: list[tuple[Trace, Call]] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)
     unsigned: dict[nn.Parameter, UnsignedLayer] = field(default_factory=dict)
-    stages: dict[Trace, list[Stage]] = field(
-        default_factory=dict
-    )  # Around the unsigned layers, for each trace of data.
+    stages: dict[Trace, list[Stage]] = field(default_factory=dict)  # Around the unsigned layers.
     float_convolutions: dict[nn.Parameter, str] = field(default_factory=dict)  # With the reason.
     left_float: dict[nn.Parameter, str] = field(default_factory=dict)
     turns: list[Turn] = field(default_factory=list)

@@ -102,11 +102,9 @@ def _candidates(site: Site, statistics: ChannelStatistics, weight_size: Tensor) 
         strengths = (recipe.smoothing,)
     else:
         yield _Candidate("", None, base)
-    is_centred = recipe.centres_input and recipe.centring
-    shifts: list[Tensor | None] = [
-        statistics.mean if is_centred and statistics.rows >= _FEWEST_ROWS_TO_CENTRE else None
-    ]
-    shifts += [None] * (recipe.centring == "sparing" and shifts[0] is not None)
+    shifts: list[Tensor | None] = [None]
+    if recipe.centres_input and recipe.centring and statistics.rows >= _FEWEST_ROWS_TO_CENTRE:
+        shifts = [statistics.mean, None] if recipe.centring == "sparing" else [statistics.mean]
     for shift in shifts:
         centre = torch.zeros_like(weight_size) if shift is None else shift
         # A rotated row's scale follows its channels' spread. Any other scale has to cover their peaks.

@@ -49,6 +49,9 @@ def cached_attention(
     return (weights @ values.repeat_interleave(sharing, 1)).transpose(1, 2).flatten(2), keys, values
 
 
+_OPERATOR = torch.ops.qpass.cached_attention.default
+
+
 @cached_attention.register_fake
 def _(query: Tensor, key: Tensor | None, value: Any, past: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     (batch, length), (_, heads, _, size), capacity = rest[4].shape, past.shape, rest[5]
@@ -64,7 +67,7 @@ def absorb_projections(traced: Traced, context_length: int | None) -> list[Rotar
     """
     graph, probe = traced.program.graph, RotaryProbe(traced.program, context_length)
     tables: list[Rotary] = []
-    for node in graph.find_nodes(op="call_function", target=torch.ops.qpass.cached_attention.default):
+    for node in graph.find_nodes(op="call_function", target=_OPERATOR):
         arguments: Any = node.args
         if _counts_tokens(arguments[:2], arguments[8]):
             raise Declined("it numbers its tokens by itself, and would need the cache's length for that")
@@ -84,7 +87,7 @@ def _counts_tokens(nodes: Sequence[fx.Node], positions: fx.Node) -> bool:
         node = waiting.pop()
         if name_of(node) == "arange" and node.all_input_nodes:
             return True
-        if node not in seen and node.target not in (LINEAR, torch.ops.qpass.cached_attention.default):
+        if node not in seen and node.target not in (LINEAR, _OPERATOR):
             seen.add(node)
             waiting += node.all_input_nodes
     return False
@@ -118,7 +121,7 @@ def translations(tables: list[Rotary]) -> dict[Any, Callable[..., Any]]:
             rotary_interleaved=int(rotary is not None and rotary.interleaved),
         )
 
-    return {torch.ops.qpass.cached_attention.default: attention}
+    return {_OPERATOR: attention}
 
 
 def _tokens_first(heads: ir.Value) -> ir.Value:

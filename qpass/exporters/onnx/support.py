@@ -24,8 +24,8 @@ def review_formats(model: nn.Module, standard_only: bool) -> list[str]:
                 layer = f"{prefix}.{name}".lstrip(".")
                 raise ValueError(f"{layer} is a stack of experts, which ONNX export cannot express")
     notes = []
-    if widened := [site for site in sites if site.groups is not None and not blocked.fits(site)]:
-        if any(site.groups is not None and site.groups.dtype != groups.NARROW for site in widened):
+    if widened := [site.groups for site in sites if site.groups is not None and not blocked.fits(site)]:
+        if any(words.dtype != groups.NARROW for words in widened):
             raise ValueError(
                 f"Groups with 8-bit steps have an ONNX form only up to 4 bits, and not if static. {_NEAREST}"
             )
