@@ -2,7 +2,7 @@
 
 import torch
 
-from qpass.numerics import groups
+from qpass.numerics import groups, packing
 from qpass.numerics.activations import ActivationGrid
 from qpass.numerics.weights import WeightGrid
 from qpass.recipe import Recipe
@@ -21,6 +21,18 @@ def weight_grid(recipe: Recipe) -> WeightGrid | None:
         limits_pairs=recipe.limit_pairs is True and word is None and recipe.activations != "float",
         signed_steps=recipe.signed_steps is True and recipe.has_coarse_weights,
     )
+
+
+def site_bytes(recipe: Recipe, outputs: int, inputs: int) -> int:
+    """What the store of a site with this settled recipe holds, in the plain layout."""
+    grid, width = weight_grid(recipe), packing.padded(inputs)
+    if grid is None or grid.word is None:
+        row = width * (4 if grid is None else 1)
+    else:
+        stored = packing.padded(width, packing.RUN)
+        row = stored * grid.bits // 8 + -(-stored // grid.size_for(width)) * grid.word.itemsize
+    floats = (outputs + inputs) * (1 + recipe.centres_input) + (recipe.activations == "static") + recipe.clips_input
+    return outputs * row + 4 * floats
 
 
 def input_grid(recipe: Recipe, device: torch.device) -> ActivationGrid | None:

@@ -1,0 +1,12 @@
+"""A likely cause of damage, named."""
+
+from typing import NamedTuple
+
+
+class Finding(NamedTuple):
+    cause: str
+    message: str
+    slice: str | None = None  # The one that it is about, if not all.
+
+    def __str__(self) -> str:
+        return f"{self.cause}: {self.message}"
