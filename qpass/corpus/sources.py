@@ -1,0 +1,74 @@
+"""From whatever a corpus is made of to its records."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from qpass.corpus.conversations import are_turns
+from qpass.corpus.files import Placed, items_in
+from qpass.corpus.records import Batch, Fields, Record, record_of
+
+
+def names_file(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isfile(value))
+
+
+def paths_in(source: Any) -> list[Path]:
+    """The files, if that is what the source is. A list of their names is never meant as text."""
+    if isinstance(source, str | os.PathLike):
+        return [Path(source).expanduser()]
+    is_files = isinstance(source, list | tuple) and all(map(names_file, source))
+    return [Path(each).expanduser() for each in source] if is_files else []
+
+
+def read(source: Any, fields: Fields, columns: Sequence[str] | None) -> list[Record]:
+    """Blank records are left out."""
+    if paths := paths_in(source):
+        parts = [items_in(path, fields, columns) for path in paths]
+    else:
+        parts = [_items_of(source, fields, columns)]
+    return [record for part in parts for record in _records(part, fields)]
+
+
+def _items_of(source: Any, fields: Fields, columns: Sequence[str] | None) -> Iterator[Placed]:
+    if isinstance(source, Tensor | Mapping) or are_turns(source):
+        source = [source]
+    elif hasattr(source, "iterrows"):  # A data frame iterates over its columns' names.
+        source = source.astype(object).where(source.notna(), None).to_dict("records")
+    if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+        raise TypeError(f"Data is a path, or an iterable of texts, records or batches, not a {type(source).__name__}")
+    for index, item in enumerate(source):
+        if isinstance(item, os.PathLike):
+            yield from items_in(Path(item), fields, columns)
+        elif isinstance(item, list | tuple) and item and all(isinstance(text, str) for text in item):
+            yield from ((f"Item {index}", text) for text in item)
+        else:
+            yield f"Item {index}", item
+
+
+def _records(items: Iterator[Placed], fields: Fields) -> list[Record]:
+    records, unlabelled = [], None
+    for place, item in items:
+        try:
+            record = record_of(item, fields)
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+        if isinstance(record.content, str) and not record.content.strip():
+            continue
+        if fields.slice_by and record.slice is None:
+            raise ValueError(f"{place}: slice_by={fields.slice_by!r} needs records with columns")
+        if record.label is None and not isinstance(record.content, Batch):
+            unlabelled = unlabelled or place
+        records.append(record)
+    labels = [record.label for record in records if record.label is not None]
+    if unlabelled and (labels or fields.label):
+        raise ValueError(f"{unlabelled}: the record has no label. Give every record one, or none")
+    if len({type(label) for label in labels}) > 1:
+        number, name = (next(label for label in labels if isinstance(label, kind)) for kind in (int, str))
+        raise ValueError(
+            f"{place.rpartition(',')[0] or 'The data'}: labels mix numbers ({number}) and names ({name!r})"
+        )
+    return records
