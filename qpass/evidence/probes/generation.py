@@ -22,6 +22,7 @@ _KEPT_SETTINGS = ("token_id", "cache", "compile", "prefill", "transformers_versi
 
 def complete(probe: Probe, trials: list[Trial], model: Any, tokenizer: Any) -> list[str]:
     """What the model writes after each prompt."""
+    _check_vocabulary(trials, model)
     padding = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id or 0
     is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     settings = _unset(model) | _GREEDY | {"pad_token_id": padding, "max_new_tokens": trials[0].answer_length}
@@ -40,6 +41,13 @@ def complete(probe: Probe, trials: list[Trial], model: Any, tokenizer: Any) -> l
             start = 1 if is_encoder_decoder else tokens.shape[1]
             answers += tokenizer.batch_decode(written[:, start:].tolist(), skip_special_tokens=True)
     return answers
+
+
+def _check_vocabulary(trials: list[Trial], model: nn.Module) -> None:
+    largest = max(max(trial.prompt) for trial in trials)
+    sizes = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
+    if sizes and largest >= max(sizes):
+        raise ValueError(f"The tokenizer gave token {largest}, which the model does not have. Is it another model's?")
 
 
 def _batches(trials: list[Trial]) -> list[range]:
