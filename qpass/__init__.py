@@ -1,8 +1,32 @@
 """qpass: a quantization compiler for PyTorch."""
 
-from qpass.api import evaluate, export_onnx, quantize, summary
-from qpass.evidence.evaluate import Evaluation
+from qpass.api.examining import Gate, evaluate, manifest, sensitivity, summary
+from qpass.api.exporting import export_onnx
+from qpass.api.quantizing import quantize
+from qpass.corpus import Corpus
+from qpass.evidence.evaluation import Evaluation
+from qpass.evidence.gate import Verdict
+from qpass.evidence.manifest import Manifest
+from qpass.evidence.probes import Probe
+from qpass.evidence.sensitivity import Sensitivity
 from qpass.evidence.summary import Summary
 from qpass.recipe import PRESETS, Recipe
 
-__all__ = ["PRESETS", "Evaluation", "Recipe", "Summary", "evaluate", "export_onnx", "quantize", "summary"]
+__all__ = [
+    "PRESETS",
+    "Corpus",
+    "Evaluation",
+    "Gate",
+    "Manifest",
+    "Probe",
+    "Recipe",
+    "Sensitivity",
+    "Summary",
+    "Verdict",
+    "evaluate",
+    "export_onnx",
+    "manifest",
+    "quantize",
+    "sensitivity",
+    "summary",
+]

@@ -77,6 +77,7 @@ def linear(x: Tensor, bias: Tensor | None, start: int, stop: int, site: Operands
         or type(x) is not Tensor
         or (torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)))
         or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch.autograd._profiler_enabled()

@@ -120,7 +120,7 @@ class Recipe:
 def _changes(pattern: Any, change: Any) -> tuple[tuple[str, Any], ...]:
     names = [field.name for field in fields(Recipe) if field.name not in _WHOLE_MODEL]
     if isinstance(change, str | Recipe):
-        return tuple((name, getattr(_preset(change), name)) for name in names)
+        return tuple((name, getattr(preset(change), name)) for name in names)
     if not isinstance(pattern, str) or not isinstance(change, Mapping | tuple):
         raise TypeError("Recipe.overrides maps a layer's name or a glob to a preset's name, or to a dict of fields")
     if unknown := dict(change).keys() - names:
@@ -139,7 +139,7 @@ PRESETS = {
 }
 
 
-def _preset(recipe: Any) -> Recipe:
+def preset(recipe: Any) -> Recipe:
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str) or recipe not in PRESETS:
@@ -149,7 +149,7 @@ def _preset(recipe: Any) -> Recipe:
 
 def resolve(recipe: str | Recipe, target: str, has_data: bool, knows_paths: bool) -> Recipe:
     """The recipe with what holds for the whole model settled, by the target and the model. Refuses the impossible."""
-    recipe = _preset(recipe)
+    recipe = preset(recipe)
     if target not in typing.get_args(Target):
         raise ValueError(f"Unknown target {target!r}. The targets are {', '.join(typing.get_args(Target))}")
     if recipe.rotation == "auto":
@@ -198,11 +198,11 @@ def _has_onnx_form(recipe: Recipe) -> bool:
 
 def settle(recipe: Recipe, has_data: bool, has_stand_in: bool) -> Recipe:
     """A layer's recipe with its methods chosen."""
-    is_coarse = recipe.has_coarse_weights
+    is_coarse, is_short = recipe.has_coarse_weights, (recipe.weight_bits or 8) < 8
     # A named rounding is that method alone. A static site's error is nearly all its input's, which no rounding helps.
     is_best = recipe.rounding == "auto" and has_data and recipe.activations != "static" and bool(recipe.weight_bits)
     if recipe.rounding == "auto":
-        recipe = replace(recipe, rounding="gptq" if has_data or (has_stand_in and is_coarse) else "nearest")
+        recipe = replace(recipe, rounding="gptq" if has_data or (has_stand_in and is_short) else "nearest")
     if recipe.curvature == "auto":
         recipe = replace(recipe, curvature=is_best)
     if recipe.correction == "auto":

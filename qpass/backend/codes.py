@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from qpass.api import quantize
+from qpass.api.quantizing import quantize
 from qpass.backend.owners import Owner
 from qpass.backend.request import Request
 from qpass.backend.watch import Watch

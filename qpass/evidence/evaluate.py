@@ -1,88 +1,156 @@
 """How far a model's predictions are from a reference's."""
 
-import contextlib
-import math
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from qpass import progress
-from qpass.graph.adapter import Adapter, Call, tensors_in
+from qpass.evidence import profile, provenance
+from qpass.evidence.evaluation import Evaluation
+from qpass.evidence.findings import Finding
+from qpass.evidence.layers import LayerObserver
+from qpass.evidence.probes import Probe, run_probe
+from qpass.evidence.runs import ROWS, Run, answers_to, in_eval_mode, in_other_precision
+from qpass.evidence.scores import Score
+from qpass.evidence.sites import Sites
+from qpass.evidence.tally import Tally
+from qpass.graph.adapter import Adapter
+from qpass.graph.batches import Sample
 
-# Log-probabilities are made for this many positions at a time: a batch's logits are large enough.
-_POSITIONS = 256
+Metric = Callable[[nn.Module], Any]
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    """Means over `positions` predictions. A figure is None where it has no meaning, or no reference was given."""
+@dataclasses.dataclass(frozen=True)
+class Exam:
+    """What the models are put through."""
 
-    perplexity: float | None
-    reference_perplexity: float | None
-    kl: float | None  # KL(reference || model), in nats.
-    top1: float | None  # The share of predictions where both pick the same token or class.
-    positions: int
+    adapter: Adapter
+    samples: Sequence[Sample] = ()
+    tokenizer: Any = None
+    probes: Sequence[Probe] = ()
+    metrics: Mapping[str, Metric] = dataclasses.field(default_factory=dict)
 
 
 @torch.no_grad()
-def compare(model: nn.Module, reference: nn.Module | None, calls: list[Call], adapter: Adapter) -> Evaluation:
-    sums: Counter[str] = Counter()
-    models = [model] if reference is None else [model, reference]
-    with _in_eval_mode(models):
-        for call in progress.track("Evaluating", calls):
-            logits = [_logits(each, call) for each in models]
-            if logits[0].shape != logits[-1].shape:
-                raise ValueError(f"The model gives {tuple(logits[0].shape)}, its reference {tuple(logits[1].shape)}")
-            _add_batch(sums, logits, adapter.next_tokens(model, call, logits[0]))
-    if not sums["positions"]:
-        raise ValueError("data= has no position with a next token to predict")
-    if reference is None and "loss" not in sums:
-        raise ValueError("This model predicts no next token, so it can only be compared: pass reference=")
-    mean = {name: total / sums["positions"] for name, total in sums.items()}
-    perplexity, reference_perplexity = (
-        (math.exp(mean[name]) if mean[name] < 700 else mean[name] * math.inf) if name in mean else None
-        for name in ("loss", "reference_loss")
+def evaluate(
+    model: nn.Module,
+    reference: nn.Module | None,
+    exam: Exam,
+    *,
+    isolate: bool = False,
+    layers: bool = False,
+    noise: bool = False,
+    allow_overlap: bool = False,
+) -> Evaluation:
+    plain, plain_reference = (getattr(each, "_orig_mod", each) for each in (model, reference))
+    if reference is None and (isolate or layers or noise):
+        raise ValueError("isolate=, layers= and noise= compare with the float model: pass reference=")
+    findings = [*provenance.findings(plain, plain_reference, exam.tokenizer), *_gaps(plain, exam, allow_overlap)]
+    runs = {"together": Run(model)}
+    if isolate or layers:
+        sites = Sites(plain, plain_reference)
+        observer = LayerObserver(sites)
+    if layers:
+        runs["layers"] = Run.through(plain, sites, observer)
+    if isolate:
+        runs["weights"] = Run.through(plain, sites, lambda _, product: product.with_weights_rounded())
+        runs["activations"] = Run.through(plain, sites, lambda site, p: p.with_input_rounded(sites.float_weight(site)))
+    if noise:
+        runs["noise"] = in_other_precision(plain_reference)
+    with in_eval_mode([model, reference]):
+        tallies = _tallies(runs, None if reference is None else Run(reference), plain, exam)
+        tasks = _Tasks(exam, plain, reference)
+        result = _evaluation(tallies["together"], tasks, runs["together"])
+        own_noise = _evaluation(tallies["noise"], tasks, runs["noise"]) if noise else None
+    parts = ("weights", "activations", "together") if isolate and exam.samples else ()
+    return dataclasses.replace(
+        result,
+        isolation={name: tallies[name].overall() for name in parts},
+        layers=observer.reports() if layers else {},
+        noise=own_noise,
+        findings=tuple(findings),
     )
-    return Evaluation(perplexity, reference_perplexity, mean.get("kl"), mean.get("top1"), sums["positions"])
 
 
-def _logits(model: nn.Module, call: Call) -> Tensor:
-    result = call.run(model)
-    logits = getattr(result, "logits", None)
-    return tensors_in(result)[0] if logits is None else logits
+def _gaps(model: nn.Module, exam: Exam, allow_overlap: bool) -> list[Finding]:
+    calibration = (provenance.manifest_of(model) or {}).get("calibration")
+    if not calibration:
+        return []
+    known, samples = profile.Profile.from_dict(calibration["profile"]), list(exam.samples)
+    message = "the probe {} has {:,} tokens, and calibration's longest sequence had {:,}"
+    too_long = [
+        Finding("calibration length", message.format(probe.name, probe.length, known.longest))
+        for probe in exam.probes
+        if known.longest and probe.length and probe.length > profile.MUCH_LONGER * known.longest
+    ]
+    if samples and not allow_overlap:
+        profile.check_no_overlap(known, samples, "data")
+    return profile.gaps(known, samples, exam.tokenizer) + too_long
 
 
-def _add_batch(sums: Counter[str], logits: list[Tensor], targets: Tensor | None) -> None:
-    if targets is not None:
-        logits = [each[:, : targets.shape[1]] for each in logits]
-        targets = targets.flatten().to(logits[0].device)
-    rows = [each.reshape(-1, each.shape[-1]).to(logits[0].device) for each in logits]
-    sums["positions"] += len(rows[0])
-    for first in range(0, len(rows[0]), _POSITIONS):
-        part = slice(first, first + _POSITIONS)
-        logs = [each[part].float().log_softmax(-1) for each in rows]
-        totals = {}
-        if targets is not None:
-            for name, log in zip(("loss", "reference_loss"), logs, strict=False):
-                totals[name] = F.nll_loss(log, targets[part], reduction="sum")
-        if len(logs) == 2:
-            ours, theirs = logs
-            totals["kl"] = torch.where(theirs == -math.inf, 0, theirs.exp() * (theirs - ours)).sum()
-            totals["top1"] = (ours.argmax(-1) == theirs.argmax(-1)).sum()
-        sums.update({name: total.item() for name, total in totals.items()})  # type: ignore[misc]
+def _tallies(runs: dict[str, Run], reference: Run | None, model: nn.Module, exam: Exam) -> dict[str, Tally]:
+    """One pass over the data serves every run."""
+    tallies, sequences = {name: Tally() for name in runs}, 0
+    for sample in progress.track("Evaluating", exam.samples):
+        every = [*runs.values(), *filter(None, [reference])]
+        shapes, streams = zip(*(run.predictions(sample.call, exam.adapter) for run in every), strict=True)
+        if shapes[0] != shapes[-1]:
+            raise ValueError(f"The model gives {tuple(shapes[0])}, its reference {tuple(shapes[-1])}")
+        answers = answers_to(sample, shapes[0], model, exam.adapter, sequences)
+        if reference is None and answers.targets is None:
+            raise ValueError("This model predicts no next token, and the data has no labels: pass reference=")
+        for index, logs in enumerate(zip(*streams, strict=True)):
+            own = answers(slice(index * ROWS, (index + 1) * ROWS))
+            theirs = None if reference is None else logs[-1].to(logs[0].device)
+            for tally, ours in zip(tallies.values(), logs, strict=False):
+                tally.add(ours.to(logs[0].device), theirs, own, sample.slice)
+        sequences += shapes[0][0]
+    if exam.samples and not tallies["together"]:
+        raise ValueError("data= has no position with a next token to predict")
+    return tallies
 
 
-@contextlib.contextmanager
-def _in_eval_mode(models: list[nn.Module]) -> Iterator[None]:
-    modes = {module: module.training for model in models for module in model.modules()}
+class _Tasks:
+    """Probes and metrics. The reference does each of them once."""
+
+    def __init__(self, exam: Exam, model: nn.Module, reference: nn.Module | None) -> None:
+        context = exam.adapter.context_length(model) if exam.probes else None
+        self.probes = {probe.name: functools.partial(_probe, probe, exam.tokenizer, context) for probe in exam.probes}
+        self.metrics = exam.metrics
+        self._of_reference = functools.cache(
+            lambda name, task: None if reference is None else _trials(name, task, Run(reference))
+        )
+
+    def scores(self, tasks: Mapping[str, Metric], run: Run) -> dict[str, Score]:
+        scores = {}
+        for name, task in progress.track("Probing", tasks.items()):
+            ours, theirs = _trials(name, task, run), self._of_reference(name, task)
+            if theirs is not None and len(ours) != len(theirs):
+                raise ValueError(f"The metric {name!r} gave {len(ours)} scores, but {len(theirs)} for the reference")
+            scores[name] = Score.of(ours, theirs)
+        return scores
+
+
+def _probe(probe: Probe, tokenizer: Any, context_length: int | None, model: nn.Module) -> list[float]:
+    return run_probe(probe, model, tokenizer, context_length)
+
+
+def _trials(name: str, task: Metric, run: Run) -> Tensor:
+    with run.context():
+        result = task(run.model)
     try:
-        for model in models:
-            model.eval()
-        yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
+        trials = torch.as_tensor(result, dtype=torch.float64, device="cpu").flatten()
+    except (TypeError, ValueError, RuntimeError):
+        trials = torch.empty(0)
+    if not len(trials):
+        raise TypeError(f"The metric {name!r} must give a number, or one for each of its cases, not {result!r:.60}")
+    return trials
+
+
+def _evaluation(tally: Tally, tasks: _Tasks, run: Run) -> Evaluation:
+    figures = vars(tally.overall()) | {"slices": tally.by_slice(), "by_position": tally.by_position()} if tally else {}
+    return Evaluation(**figures, probes=tasks.scores(tasks.probes, run), metrics=tasks.scores(tasks.metrics, run))

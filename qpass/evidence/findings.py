@@ -7,6 +7,7 @@ class Finding(NamedTuple):
     cause: str
     message: str
     slice: str | None = None  # The one that it is about, if not all.
+    is_fatal: bool = False  # It fails a gate whatever the figures say.
 
     def __str__(self) -> str:
         return f"{self.cause}: {self.message}"

@@ -1,15 +1,19 @@
 """What happened to each layer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor, nn
 
 from qpass import ops
+from qpass.evidence.text import table
 from qpass.graph.program import Program, layer_name
 from qpass.nn import PackedStore, QuantizedFilters
 from qpass.recipe import Recipe
 
 _ATTRIBUTE = "_qpass_record"
+PROTECTED = "left in float to meet the budget"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Summary(str):
     notes: tuple[str, ...]
     bytes: int
     float_bytes: int
+    bits: float  # For each weight of a product that was not skipped, with all that its store holds.
 
     def __repr__(self) -> str:
         return str(self)
@@ -68,26 +73,44 @@ def stored_bytes(model: nn.Module) -> int:
 
 
 def summarize(model: nn.Module) -> Summary:
-    record = getattr(model, _ATTRIBUTE, None)
-    if record is None:
-        raise ValueError("This model is not a result of qpass.quantize")
-    layers = {layer.name: _as_it_runs(layer, weight_name, model) for layer, weight_name in record.layers}
-    size, quantized = stored_bytes(model), sum(layer.site is not None for layer in layers.values())
+    entries, record = list(layers_with_weights(model)), _record_of(model)
+    layers, size = {layer.name: layer for layer, _, _ in entries}, stored_bytes(model)
+    quantized = [layer for layer in layers.values() if layer.site is not None]
+    counted = {id(weight): weight for layer, _, weight in entries if layer.site or layer.remarks == (PROTECTED,)}
+    bits = 8 * sum(map(_bytes_of, {getattr(weight, "store", weight) for weight in counted.values()}))
+    bits_a_weight = bits / max(1, sum(weight.numel() for weight in counted.values()))
+    is_mixed = record.recipe.overrides and len({layer.format for layer in quantized} | {record.recipe.format}) > 1
     heading = (
-        f"{record.recipe.format}: {quantized} of {len(layers)} layers quantized; "
-        f"{size / 1e6:.1f} MB, {size / record.float_bytes:.2f} of the original"
+        f"{'mixed' if is_mixed else record.recipe.format}: {len(quantized)} of {len(layers)} layers quantized, at "
+        f"{bits_a_weight:.2f} bits a weight; {size / 1e6:.1f} MB, {size / record.float_bytes:.2f} of the original"
     )
-    summary = Summary("\n".join([heading, *record.notes, "", *_table(list(layers.values()))]))
+    summary = Summary("\n".join([heading, *record.notes, "", _table(list(layers.values()))]))
     summary.recipe, summary.layers, summary.notes = record.recipe, layers, record.notes
-    summary.bytes, summary.float_bytes = size, record.float_bytes
+    summary.bytes, summary.float_bytes, summary.bits = size, record.float_bytes, bits_a_weight
     return summary
 
 
-def _as_it_runs(layer: Layer, weight_name: str, model: nn.Module) -> Layer:
+def layers_with_weights(model: nn.Module) -> Iterator[tuple[Layer, str, Any]]:
+    """Each layer as it is now, its weight's name, and the weight."""
+    for layer, weight_name in _record_of(model).layers:
+        weight: object = model
+        for name in weight_name.split("."):  # The user may have replaced any of them.
+            weight = getattr(weight, name, None)
+        yield _as_it_runs(layer, weight), weight_name, weight
+
+
+def _record_of(model: nn.Module) -> _Record:
+    if not has_record(model):
+        raise ValueError("This model is not a result of qpass.quantize")
+    return getattr(model, _ATTRIBUTE)
+
+
+def _bytes_of(held: PackedStore | Tensor) -> int:
+    return held.plain_bytes() if isinstance(held, PackedStore) else held.nbytes
+
+
+def _as_it_runs(layer: Layer, weight: object) -> Layer:
     """The kernel depends on where the model is now."""
-    weight: object = model
-    for name in weight_name.split("."):  # The user may have replaced any of them.
-        weight = getattr(weight, name, None)
     store = getattr(weight, "store", None)
     if not isinstance(store, PackedStore):
         return layer if layer.site is None else Layer(layer.name, "float", remarks=("replaced after quantizing",))
@@ -97,10 +120,9 @@ def _as_it_runs(layer: Layer, weight_name: str, model: nn.Module) -> Layer:
     return replace(layer, format=format, kernel=ops.TWIN if is_grouped else ops.kernel_for(store.codes).name)
 
 
-def _table(layers: list[Layer]) -> list[str]:
+def _table(layers: list[Layer]) -> str:
     rows = [("layer", "format", "kernel", "rewrites; and why not")]
     for layer in layers:
         story = "; ".join(filter(None, [", ".join(layer.rewrites), *layer.remarks]))
         rows.append((layer.name, layer.format, layer.kernel or "", story))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return table(rows)

@@ -3,7 +3,7 @@
 import dataclasses
 import dis
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +41,11 @@ def tensors_in(value: Any) -> list[Tensor]:
         elif dataclasses.is_dataclass(type(leaf)):
             found += tensors_in([getattr(leaf, field.name) for field in dataclasses.fields(leaf)])
     return found
+
+
+def logits_in(result: Any) -> Tensor:
+    logits = getattr(result, "logits", None)
+    return tensors_in(result)[0] if logits is None else logits
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -109,6 +114,24 @@ class Adapter:
         tokens = call.tensors()[0]
         is_text = not tokens.is_floating_point() and logits.ndim == 3 and tokens.shape == logits.shape[:2]
         return tokens[:, 1:] if is_text and tokens.max() < logits.shape[-1] else None
+
+    def whole_logits(self, model: nn.Module, call: Call) -> Tensor:
+        logits = logits_in(call.run(model))
+        is_one_a_row = logits.ndim == 1 and logits.shape == call.tensors()[0].shape[:-1][:1]
+        return logits[:, None] if is_one_a_row else torch.atleast_2d(logits)
+
+    def logits(self, model: nn.Module, call: Call, rows: int) -> tuple[torch.Size, Iterable[Tensor]]:
+        """Their shape, and so many rows of them at a time."""
+        logits = self.whole_logits(model, call)
+        return logits.shape, logits.flatten(0, -2).split(rows)
+
+    def class_numbers(self, model: nn.Module) -> dict[str, int]:
+        """By each class's name, for a classifier that has them."""
+        return {}
+
+    def source(self, model: nn.Module) -> dict[str, str | None]:
+        """Where the float model came from."""
+        return {"name": None, "revision": None}
 
     def finish(self, model: nn.Module) -> None:
         """Last touches to the quantized model."""

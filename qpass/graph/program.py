@@ -54,6 +54,7 @@ class Site:
     channel_power: Tensor | None = None  # The transformed input's mean squares, which weigh a searched clip.
     # By the first product that reads an activation, and then by batch: how much the output feels each row.
     sensitivities: dict[fx.Node, dict[int, Tensor]] = field(default_factory=dict)
+    clip_rate: float | None = None  # The share of its input's values that calibration saw beyond the grid.
     experts_reached: set[int] = field(default_factory=set)
     rounded: Operands | None = None
 

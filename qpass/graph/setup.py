@@ -5,7 +5,7 @@ import fnmatch
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -24,20 +24,20 @@ def start_program(
     recipe: Recipe,
     example: Call | None,
     data: Callable[[nn.Module], list[Call]],
-    skip: Iterable[str],
+    skip: Mapping[str, str],
     device: torch.device | None,
 ) -> Program:
-    """`data` gives the calibration batches, which it may draw from the private copy."""
+    """`data` gives the calibration batches, which it may draw from the private copy. `skip` has reasons by pattern."""
     originals, model = set(model.parameters()), private_copy(model)
     names: dict[nn.Parameter, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(name)
-    skipped_names = {name for pattern in skip for name in _covered(pattern, model, "skip=")}
-    skipped = {p: "skipped" for p, aliases in names.items() if not skipped_names.isdisjoint(aliases)}
+    skipped_names = {name: why for pattern, why in skip.items() for name in covered(pattern, model, "skip=")}
+    skipped = {p: skipped_names[name] for p, aliases in names.items() for name in aliases if name in skipped_names}
     for module in model.modules():
         if isinstance(module, torch.jit.ScriptModule):
             skipped |= dict.fromkeys(module.parameters(), "inside a TorchScript module")
-    overrides = [(set(_covered(name, model, "Recipe.overrides")), dict(change)) for name, change in recipe.overrides]
+    overrides = [(set(covered(name, model, "Recipe.overrides")), dict(change)) for name, change in recipe.overrides]
     batches = data(model)
     program = Program(model, adapter, recipe, device, example, batches, bool(batches), skipped, dict(names), originals)
 
@@ -52,7 +52,7 @@ def start_program(
         return settle(own, bool(batches), inferred is not None)
 
     for parameter, aliases in names.items():
-        chosen = tuple(index for index, (covered, _) in enumerate(overrides) if not covered.isdisjoint(aliases))
+        chosen = tuple(index for index, (named, _) in enumerate(overrides) if not named.isdisjoint(aliases))
         program.recipes[parameter] = settled(chosen, parameter in program.heads)
     if batches:
         _top_up(program)
@@ -114,7 +114,7 @@ def _is_compiled_method(value: object) -> bool:
     return inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable")
 
 
-def _covered(pattern: str, model: nn.Module, argument: str) -> list[str]:
+def covered(pattern: str, model: nn.Module, argument: str) -> list[str]:
     """The parameters under what `pattern` names: by its whole path, or else by the end of its path."""
     parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     paths = [*(name for name, _ in model.named_modules(remove_duplicate=False) if name), *parameters]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +12,7 @@ from qpass.graph.adapter import Adapter, Call, Path, device_of
 from qpass.graph.decoder import Decoder
 from qpass.integrations.calls import accepted, cache_argument, random_tokens
 from qpass.integrations.decoder import TransformersDecoder
+from qpass.integrations.logits import can_stream, streamed_logits
 from qpass.integrations.sampling import ROWS, sample_text
 
 _EXAMPLE_SHAPE = (2, 7)
@@ -106,6 +108,17 @@ class TransformersAdapter(Adapter):
     def next_tokens(self, model: Any, call: Call, logits: Tensor) -> Tensor | None:
         tokens = call.kwargs.get("decoder_input_ids" if model.config.is_encoder_decoder else "input_ids")
         return tokens[:, 1:] if tokens is not None and model.can_generate() else None
+
+    def logits(self, model: Any, call: Call, rows: int) -> tuple[torch.Size, Iterable[Tensor]]:
+        is_plain = hasattr(model, "can_generate") and _is_decoder(model) and not self.is_watched(model)
+        streamed = streamed_logits(model, call, rows) if is_plain and can_stream(model, call) else None
+        return streamed or super().logits(model, call, rows)
+
+    def class_numbers(self, model: Any) -> dict[str, int]:
+        return {name: number for number, name in (model.config.id2label or {}).items()}
+
+    def source(self, model: Any) -> dict[str, str | None]:
+        return {"name": model.name_or_path or None, "revision": getattr(model.config, "_commit_hash", None)}
 
     def finish(self, model: Any) -> None:
         model.save_pretrained = _refuse_to_save

@@ -60,6 +60,14 @@ class PackedStore(nn.Module):
         bits = 32 if self.codes.is_floating_point() else self.operands().bits
         return f"inputs={len(self.multiplier)}, outputs={len(self.scale)}, bits={bits}"
 
+    def plain_bytes(self) -> int:
+        """Without the rows that fill the CPU's last tile."""
+        rows = torch.zeros(1, dtype=torch.long, device=self.codes.device)
+        return sum(
+            packing.gather_rows(held, rows).nbytes * len(self.scale) if name in ("codes", "groups") else held.nbytes
+            for name, held in self.named_buffers()
+        )
+
     def _plain(self) -> dict[str, Tensor]:
         held = {"codes": self.codes, "groups": self.groups}
         return {name: packing.plain_rows(rows, 0, len(self.scale)) for name, rows in held.items() if rows is not None}

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from qpass.numerics.int8 import SMALLEST_SCALE
 
+_HALF_A_STEP = 0.501  # With room for float error.
+
 
 class ActivationGrid(NamedTuple):
     """Codes have their zero point taken off, which leaves an asymmetric grid of up to 7 bits inside an int8."""
@@ -36,6 +38,11 @@ class ActivationGrid(NamedTuple):
             return steps.clamp(-self.largest - 1, self.largest), scale
         lowest = torch.round(low / scale)
         return steps.clamp(lowest, lowest + self.largest), scale
+
+    def clipped(self, rows: Tensor) -> Tensor:
+        """Whether each value lies beyond the grid, so that it does not get its nearest step."""
+        codes, scale = self.round(rows)
+        return (rows / scale - codes).abs() > _HALF_A_STEP
 
     def snap(self, rows: Tensor) -> Tensor:
         """The values that the codes stand for."""

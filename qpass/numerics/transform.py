@@ -35,6 +35,11 @@ class Transform(NamedTuple):
         """The inverse of `of_weight`."""
         return hadamard.transform(transformed, self.block)[..., : len(self.multiplier)] * self.multiplier
 
+    def original_input(self, transformed: Tensor) -> Tensor:
+        """The inverse of `of_input`."""
+        rows = hadamard.transform(transformed, self.block)[..., : len(self.multiplier)] / (self.multiplier * self.block)
+        return rows if self.shift is None else rows + self.shift
+
     def _scaled(self, rows: Tensor) -> Tensor:
         return (rows.float() if self.shift is None else rows.float() - self.shift) * self.multiplier
 

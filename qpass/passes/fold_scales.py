@@ -4,6 +4,7 @@ from torch import Tensor
 
 from qpass.graph.channels import Fold
 from qpass.graph.program import Program, Site, layer_name
+from qpass.numerics.basis import Change
 from qpass.passes import folding
 
 
@@ -27,16 +28,8 @@ def _fold(site: Site, fold: Fold) -> tuple[Fold, Tensor]:
     assert site.smoothing is not None
     logs = site.smoothing.log().cpu()
     shared = logs.new_zeros(fold.channels).scatter_reduce(0, fold.labels, logs, "mean", include_self=False).exp()
-    edits = {}
-    for absorber in fold.absorbers:
-        value = absorber.parameter.detach().float() + absorber.offset
-        edits[absorber.parameter] = value / _along(shared, absorber.axis, value) - absorber.offset
-    for weight in site.weights:
-        value = weight.parameter.detach().float()
-        edits[weight.parameter] = value * _along(shared[fold.labels], weight.input_axis, value)
+    scales = shared[fold.labels]
+    edits = {absorber.parameter: [Change(1 / shared, absorber.axis, absorber.offset)] for absorber in fold.absorbers}
+    edits |= {weight.parameter: [Change(scales, weight.input_axis)] for weight in site.weights}
     folding.apply_checked(edits, fold.nodes)
-    return fold, shared[fold.labels].to(site.smoothing)
-
-
-def _along(vector: Tensor, axis: int, like: Tensor) -> Tensor:
-    return vector.to(like) if axis == -1 else vector.to(like)[:, None]
+    return fold, scales.to(site.smoothing)

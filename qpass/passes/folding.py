@@ -14,9 +14,12 @@ from qpass.graph.channels import ChannelAnalysis, Fold
 from qpass.graph.nodes import Declined
 from qpass.graph.program import Program, Site
 from qpass.graph.replay import evaluate
+from qpass.numerics.basis import Change, changed
 
 T = TypeVar("T")
-Edits = dict[nn.Parameter, Tensor]
+Edits = dict[nn.Parameter, list[Change]]
+
+_HISTORY = "qpass_folds"
 
 
 def fold_each(program: Program, sites: list[Site], fold: Callable[[Site, Fold], T], otherwise: str) -> dict[Site, T]:
@@ -41,7 +44,7 @@ def fold_each(program: Program, sites: list[Site], fold: Callable[[Site, Fold], 
 
 
 def apply_checked(edits: Edits, region: list[fx.Node]) -> None:
-    """Give parameters new values if the region's results stay as they were on random input; else raise `Declined`."""
+    """Change parameters if the region's results stay as they were on random input; else raise `Declined`."""
     before = _run_region(region)
     with undone_on_refusal(list(edits)):
         apply(edits)
@@ -50,18 +53,25 @@ def apply_checked(edits: Edits, region: list[fx.Node]) -> None:
 
 
 def apply(edits: Edits) -> None:
-    for parameter, value in edits.items():
-        parameter.data = value.to(parameter).contiguous()
+    for parameter, changes in edits.items():
+        parameter.data = changed(parameter, changes)
+        setattr(parameter, _HISTORY, [*history(parameter), changes])
+
+
+def history(parameter: nn.Parameter) -> list[list[Change]]:
+    """Each fold that it has been through."""
+    return getattr(parameter, _HISTORY, [])
 
 
 @contextlib.contextmanager
 def undone_on_refusal(parameters: list[nn.Parameter]) -> Iterator[None]:
-    saved = {parameter: parameter.data for parameter in parameters}
+    saved = {parameter: (parameter.data, history(parameter)) for parameter in parameters}
     try:
         yield
     except Declined:
-        for parameter, data in saved.items():
+        for parameter, (data, folds) in saved.items():
             parameter.data = data
+            setattr(parameter, _HISTORY, folds)
         raise
 
 

@@ -28,11 +28,13 @@ def set_static_scale(site: Site, weight: Tensor, observer: RangeObserver | None,
     names = OBSERVERS if site.recipe.observer == "auto" else [site.recipe.observer]
     ranges = {name: weight.new_tensor([OBSERVERS[name](observer.histogram, grid.largest)]) for name in names}
     grids = {name: grid._replace(scale=grid.scale_for(reach)) for name, reach in ranges.items()}
-    error = OutputError(*observer.sample.result(), weight)
+    rows, counts = observer.sample.result()
+    error = OutputError(rows, counts, weight)
     as_is = site.transform.identity(weight.shape[1], weight.device)
     best = min(grids, key=lambda name: error(as_is, None, grids[name]))
     site.input_grid = grids[best]
     program.record(site.parameters, f"{best} scale")
+    measure_clipping(site, rows, counts)
 
 
 def search_clip(site: Site, error: OutputError, program: Program) -> None:
@@ -42,3 +44,9 @@ def search_clip(site: Site, error: OutputError, program: Program) -> None:
         best = min(grids, key=lambda clip: error(site.transform, None, grids[clip]))
         site.input_grid = grids[best]
         program.record(site.parameters, f"input clipped {best:g}")
+
+
+def measure_clipping(site: Site, rows: Tensor, counts: Tensor) -> None:
+    """`rows` are a sample of the transformed input, and `counts` how many each stands for."""
+    if site.input_grid is not None:
+        site.clip_rate = (counts @ site.input_grid.clipped(rows).float().mean(-1) / counts.sum()).item()

@@ -6,6 +6,7 @@ Embeddings, the last norm and the head keep their basis; the hidden states betwe
 import contextlib
 import functools
 
+import torch
 from torch import Tensor
 
 from qpass.graph.adapter import device_of
@@ -15,6 +16,7 @@ from qpass.graph.program import Program, Turn
 from qpass.graph.residual import Stream, norm_calls, stream_into
 from qpass.nn.boundary import BUFFER, rotate_input
 from qpass.numerics import hadamard
+from qpass.numerics.basis import Change
 from qpass.passes import folding
 
 _SMALLEST_BLOCK = 16
@@ -65,17 +67,13 @@ def _turn(stream: Stream, rotation: Tensor) -> None:
 
 
 def _fold(stream: Stream, rotation: Tensor) -> None:
-    def rotated(value: Tensor, axis: int = -1) -> Tensor:
-        return hadamard.multiply_blocks(value.detach().float(), rotation, axis)
-
-    for writer in stream.writers:
-        folding.apply({writer.parameter: rotated(writer.parameter + writer.offset, writer.axis) - writer.offset})
+    folding.apply({writer.parameter: [Change(rotation, writer.axis, writer.offset)] for writer in stream.writers})
     for site, fold in stream.readers:
         # A gain does not commute with the rotation, so it moves into the weights that read the norm.
         norm, *biases = fold.absorbers
         gain = norm.parameter.detach().float() + norm.offset
-        folding.apply({norm.parameter: gain * 0 + 1 - norm.offset})
-        folding.apply({bias.parameter: rotated((bias.parameter + bias.offset) / gain) - bias.offset for bias in biases})
+        norm.parameter.data = torch.full_like(norm.parameter, 1 - norm.offset)
+        for bias in biases:
+            folding.apply({bias.parameter: [Change(factor, -1, bias.offset) for factor in (1 / gain, rotation)]})
         for weight in site.weights:
-            scaled = weight.parameter * (gain[:, None] if weight.transposed else gain)
-            folding.apply({weight.parameter: rotated(scaled, weight.input_axis)})
+            folding.apply({weight.parameter: [Change(factor, weight.input_axis) for factor in (gain, rotation)]})

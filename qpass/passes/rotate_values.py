@@ -7,6 +7,7 @@ from qpass.graph.channels import Fold
 from qpass.graph.nodes import Declined
 from qpass.graph.program import Program, Site, Turn
 from qpass.numerics import hadamard
+from qpass.numerics.basis import Change
 from qpass.passes import folding
 
 _SMALLEST_BLOCK = 8
@@ -32,13 +33,5 @@ def _rotate(site: Site, fold: Fold) -> Turn:
 
 def _edits(site: Site, fold: Fold, rotation: Tensor) -> folding.Edits:
     sources = fold.labels.view(-1, len(rotation)).unique(dim=0).flatten()
-    edits = {}
-    for absorber in fold.absorbers:
-        value = absorber.parameter.detach().float().movedim(absorber.axis, -1).clone()
-        value[..., sources] = hadamard.multiply_blocks(value[..., sources], rotation)
-        edits[absorber.parameter] = value.movedim(-1, absorber.axis)
-    for weight in site.weights:
-        edits[weight.parameter] = hadamard.multiply_blocks(
-            weight.parameter.detach().float(), rotation, weight.input_axis
-        )
-    return edits
+    edits = {absorber.parameter: [Change(rotation, absorber.axis, channels=sources)] for absorber in fold.absorbers}
+    return edits | {weight.parameter: [Change(rotation, weight.input_axis)] for weight in site.weights}

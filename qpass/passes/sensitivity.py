@@ -7,7 +7,7 @@ the float model, or for a model that predicts no tokens, of its outputs' relativ
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,12 +19,12 @@ from qpass.graph.capture import Trace
 from qpass.graph.products import Product
 from qpass.graph.program import Program, Site, Weight
 from qpass.graph.replay import ValueOf, float_step, replay
+from qpass.numerics import divergence
 from qpass.numerics.curvature import SecondMoments
 
 # The curvature between outputs is kept in blocks, as wide as lets all of them fit in this.
 _CURVATURE_BYTES = 2**31
 _MANY_BATCHES = 24
-_POSITIONS_AT_ONCE = 16
 _BLOCKS = (2048, 1024, 512, 256, 128, 64)
 
 
@@ -101,27 +101,10 @@ def _probes(
     for output in (output for output in outputs if output.requires_grad and output.numel()):
         value = output.detach()
         if output is outputs[0] and program.adapter.next_tokens(program.model, call, value) is not None:
-            yield output, _token_noise(value, generator)
+            yield output, divergence.curvature_noise(value, generator)
             return
         size = value.float().nan_to_num(0, 0, 0).square().mean().sqrt().clamp(min=1e-6)
-        yield output, (_signs(value.shape, generator).to(size) / size).to(output.dtype)
-
-
-def _signs(shape: Sequence[int], generator: torch.Generator) -> Tensor:
-    return torch.randint(2, tuple(shape), generator=generator, dtype=torch.int8, device="cpu") * 2 - 1
-
-
-def _token_noise(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """Its covariance is `diag(p) - p p'`, as a sampled label's is, but it has no rare large values."""
-    rows = logits.flatten(0, -2)
-    noise, vocabulary = torch.empty_like(rows), rows.shape[1]
-    # Drawing a sign for every logit is slow, so each position reads its own stretch of one sequence.
-    signs = _signs([len(rows) + vocabulary], generator).to(rows.device, torch.float32).unfold(0, vocabulary, 1)
-    for first in range(0, len(rows), _POSITIONS_AT_ONCE):
-        chances = rows[first : first + _POSITIONS_AT_ONCE].float().softmax(-1)
-        some = chances.sqrt().mul_(signs[first : first + len(chances)])
-        noise[first : first + len(chances)] = some.addcmul_(chances, some.sum(-1, keepdim=True), value=-1)
-    return noise.view_as(logits)
+        yield output, (divergence.signs(value.shape, generator).to(size) / size).to(output.dtype)
 
 
 def _collect(site: Site, product: Product, batch: int, reader: fx.Node, lengths: Tensor, gradient: Tensor) -> None:

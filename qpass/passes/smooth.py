@@ -12,7 +12,7 @@ from qpass.numerics import smoothing
 from qpass.numerics.error import OutputError
 from qpass.numerics.statistics import ChannelStatistics, typical_length
 from qpass.numerics.transform import Transform
-from qpass.passes.input_range import search_clip
+from qpass.passes.input_range import measure_clipping, search_clip
 from qpass.passes.observe import Reading, observed
 
 _STRENGTHS = (0.25, 0.4, 0.5, 0.6, 0.75)
@@ -86,7 +86,9 @@ def _search(site: Site, statistics: ChannelStatistics, program: Program) -> None
 
     _adopt(site, min(_candidates(site, statistics, weight.norm(dim=0)), key=measure), program)
     search_clip(site, error, program)
-    power = importance @ site.transform.of_input(rows).square()
+    transformed = site.transform.of_input(rows)
+    measure_clipping(site, transformed, counts)
+    power = importance @ transformed.square()
     site.channel_power = (power / power.mean()).nan_to_num(1) + max(0.05, 10 / statistics.rows)
 
 

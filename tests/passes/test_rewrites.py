@@ -10,6 +10,7 @@ from torch import nn
 
 import qpass
 from qpass.numerics.activations import ActivationGrid
+from qpass.numerics.basis import Change
 from qpass.passes import fold_scales, learn_rotations
 from tests.models import (
     FAMILIES,
@@ -253,8 +254,7 @@ def test_a_skipped_layer_absorbs_nothing():
 
 
 def test_a_wrong_fold_is_caught_and_undone(monkeypatch):
-    right = fold_scales._along
-    monkeypatch.setattr(fold_scales, "_along", lambda vector, axis, like: right(vector, axis, like) ** like.ndim)
+    monkeypatch.setattr(fold_scales, "Change", lambda factor, *rest: Change(factor ** len(rest), *rest))
     assert "changed its float result" in story(rewritten(tiny("llama")), "0.self_attn.q_proj")
 
 

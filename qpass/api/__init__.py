@@ -1,0 +1,1 @@
+"""The public calls. They pick an adapter and join what is below."""

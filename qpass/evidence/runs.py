@@ -1,0 +1,114 @@
+"""Ways of running a model over data, each giving its logits a few rows at a time."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from qpass.evidence.intercept import Product, intercepted
+from qpass.evidence.sites import Sites, StoredSite
+from qpass.evidence.tally import UNSCORED, Answers
+from qpass.graph.adapter import Adapter, Call
+from qpass.graph.batches import Sample
+from qpass.graph.setup import private_copy
+from qpass.numerics import divergence
+
+ROWS = 128
+_MANY_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Run:
+    model: nn.Module
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    input_dtype: torch.dtype | None = None
+
+    @classmethod
+    def through(cls, model: nn.Module, sites: Sites, handle: Callable[[StoredSite, Product], Tensor]) -> "Run":
+        return cls(model, lambda: intercepted(sites.handler(handle)))
+
+    def predictions(self, call: Call, adapter: Adapter) -> tuple[torch.Size, Iterator[Tensor]]:
+        """The logits' shape, and `ROWS` normalized rows at a time. Runs may take turns."""
+        with self.context():
+            shape, parts = adapter.logits(self.model, pytree.tree_map_only(Tensor, self._cast, call), ROWS)
+        return shape, self._normalized(iter(parts))
+
+    def _normalized(self, parts: Iterator[Tensor]) -> Iterator[Tensor]:
+        while True:
+            with self.context():
+                part = next(parts, None)
+            if part is None:
+                return
+            yield divergence.normalized(part)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.input_dtype) if self.input_dtype and tensor.is_floating_point() else tensor
+
+
+def in_other_precision(reference: nn.Module) -> Run:
+    """The float model's own noise: a copy in bfloat16, or in float32 if it has 16 bits already."""
+    is_narrow = any(parameter.element_size() == 2 for parameter in reference.parameters())
+    dtype, twin = torch.float32 if is_narrow else torch.bfloat16, private_copy(reference, shares_weights=True)
+    # What a checkpoint holds, as loading it in that dtype would: a table of rotary frequencies stays as it is.
+    for tensor in twin.state_dict(keep_vars=True).values():
+        if isinstance(tensor, Tensor) and tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype, copy=True)
+    return Run(twin, _WideProducts, dtype)
+
+
+class _WideProducts(TorchFunctionMode):
+    """A bfloat16 product sums in float32. Most CPUs get that result several times sooner from float32's own kernel."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_product = func in (F.linear, torch.addmm, torch.conv2d) and args and not kwargs
+        x = args[func is torch.addmm] if is_product else None
+        if x is None or x.dtype != torch.bfloat16 or not x.is_cpu or x.numel() < _MANY_ROWS * x.shape[-1]:
+            return func(*args, **(kwargs or {}))
+        return func(*pytree.tree_map_only(Tensor, Tensor.float, args)).bfloat16()
+
+
+def answers_to(sample: Sample, shape: torch.Size, model: nn.Module, adapter: Adapter, first: int = 0) -> Answers:
+    """What each row of logits of this shape should say. Its sequences are numbered from `first`."""
+    rows = torch.arange(math.prod(shape[:-1]))
+    length = max(1, math.prod(shape[1:-1]))
+    places = first + rows // length, rows % length
+    tokens = adapter.next_tokens(model, sample.call, torch.empty(shape, device="meta"))
+    if tokens is not None:
+        return Answers(
+            F.pad(tokens.cpu().long(), (0, length - tokens.shape[1]), value=UNSCORED).flatten(), *places, True
+        )
+    if sample.labels is None or length > 1:
+        return Answers(None, *places, False)
+    return Answers(_class_numbers(sample.labels, max(2, shape[-1]), model, adapter), *places, False)
+
+
+def _class_numbers(labels: Tensor | list[str], classes: int, model: nn.Module, adapter: Adapter) -> Tensor:
+    """A negative label marks a sample that has none."""
+    if not isinstance(labels, Tensor):
+        known = {name.casefold(): number for name, number in adapter.class_numbers(model).items()}
+        if unknown := [label for label in labels if label.casefold() not in known]:
+            raise ValueError(f"data= has the label {unknown[0]!r}. Give a class's number, or one of {list(known)[:20]}")
+        labels = torch.tensor([known[label.casefold()] for label in labels])
+    if labels.max() >= classes:
+        raise ValueError(f"data= has the label {labels.max()}, but the model's classes are 0 to {classes - 1}")
+    return labels.cpu().long().flatten().where(labels.cpu().flatten() >= 0, UNSCORED)
+
+
+@contextlib.contextmanager
+def in_eval_mode(models: Iterable[nn.Module | None]) -> Iterator[None]:
+    given = [model for model in models if model is not None]
+    modes = {module: module.training for model in given for module in model.modules()}
+    try:
+        for model in given:
+            model.eval()
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
