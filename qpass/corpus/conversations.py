@@ -1,6 +1,7 @@
 """Conversations in the forms that data sets have them, brought to the one that chat templates take."""
 
 import json
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +25,10 @@ class Conversation(NamedTuple):
                 "The data holds conversations, but the tokenizer has no chat template. "
                 "Use the tokenizer of a chat model, set tokenizer.chat_template, or pass plain text"
             )
+        if (self.tools or any("tool_calls" in turn for turn in self.turns)) and "tool" not in str(
+            tokenizer.chat_template
+        ):
+            warnings.warn("The data has tools or tool calls, which this chat template leaves out", stacklevel=1)
         rendered = tokenizer.apply_chat_template(
             self.turns, tools=self.tools, add_generation_prompt=self.awaits_reply, tokenize=True, return_dict=True
         )

@@ -129,6 +129,7 @@ class Corpus:
             records = [record._replace(slice=inner) for inner, own in source._slices.items() for record in own]
             files = source._files
         else:
+            source = list(source) if isinstance(source, Iterator) else source  # Such as a glob, which is read twice.
             records = sources.read(source, self._fields, self._columns)
             files = [path.name for path in sources.paths_in(source)]
         if not records and (name is not None or files):

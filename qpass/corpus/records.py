@@ -1,11 +1,11 @@
 """What one item of a source is: a text, a conversation or a ready batch, with its label and slice."""
 
 import numbers
-import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from qpass.corpus import conversations
@@ -55,15 +55,39 @@ def record_of(item: Any, fields: Fields) -> Record:
     return Record(conversations.from_turns(item) if conversations.are_turns(item) else Batch(item))
 
 
+def rows_in(item: Any, fields: Fields) -> list[Any]:
+    """The item itself; or the rows of a batch of texts, as a loader collates strings or records."""
+    if _are_texts(item):
+        return list(item)
+    if not isinstance(item, Mapping) or "input_ids" in item or _holds_tensors(item):
+        return [item]
+    texts = next((value for name, value in item.items() if fields.has_content([name]) and _are_texts(value)), None)
+    if not texts or not all(
+        isinstance(each, list | tuple | Tensor) and len(each) == len(texts) for each in item.values()
+    ):
+        return [item]
+    return [dict(zip(item, row, strict=True)) for row in zip(*item.values(), strict=True)]
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(text, str) for text in value)
+
+
+def _holds_tensors(item: Mapping[Any, Any]) -> bool:
+    """Other than its labels, which a record of text may have as a tensor too."""
+    inputs = [value for name, value in item.items() if folded(name) not in _LABEL]
+    return any(isinstance(leaf, Tensor) or is_dataclass(leaf) for leaf in pytree.tree_leaves(inputs))
+
+
 def _from_columns(item: Mapping[Any, Any], fields: Fields) -> Record:
-    if any(getattr(leaf, "ndim", 0) or hasattr(leaf, "device") for leaf in pytree.tree_leaves(dict(item))):
+    if _holds_tensors(item):
         slice_name = item.get(fields.slice_by)
         if isinstance(slice_name, str):
             return Record(Batch({k: v for k, v in item.items() if k != fields.slice_by}), slice=slice_name)
         if fields.slice_by:
             raise ValueError(f"slice_by={fields.slice_by!r} needs one name for a batch of tensors")
         return Record(Batch(item))
-    columns = {folded(name): value for name, value in item.items()}
+    columns = {folded(name): value.tolist() if hasattr(value, "tolist") else value for name, value in item.items()}
     for option, name in vars(fields).items():
         if name is not None and folded(name) not in columns:
             raise ValueError(f"{option}={name!r} is not among the columns {list(item)}")
@@ -123,16 +147,22 @@ def _exchange(prompt: str, columns: dict[str, Any]) -> list[Any]:
 def _label(columns: dict[str, Any], fields: Fields) -> int | str | None:
     names = [folded(fields.label)] if fields.label else _LABEL
     value = next((columns[name] for name in names if name in columns), None)
-    if value is None:
+    spelled = "" if value is None else str(value).strip()
+    if not spelled:
         return None
-    if isinstance(value, str | numbers.Real):
-        spelled = str(int(value) if isinstance(value, bool) else value).strip()
-        if whole := re.fullmatch(r"([+-]?\d+)(?:[.,]0+)?", spelled):
-            return int(whole[1])
-        if spelled.casefold() in ("true", "false"):  # As a table spells what JSON and Parquet hold as booleans.
-            return int(spelled.casefold() == "true")
-        if not re.fullmatch(r"[+-]?\d*[.,]\d+|nan", spelled):
-            return spelled or None
+    number = number_in(spelled)
+    if number is not None and number.is_integer():
+        return int(number)
+    if number is None and isinstance(value, str):
+        return spelled
     if fields.label:
         raise ValueError(f"the label {value!r} is neither a class's number nor its name")
     return None  # A score, or a label for each token.
+
+
+def number_in(cell: str) -> float | None:
+    """Tables spell as text what JSON and Parquet hold as numbers and booleans."""
+    try:
+        return float({"true": "1", "false": "0"}.get(cell.casefold(), cell.replace(",", ".")))
+    except ValueError:
+        return None

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from torch import Tensor
 
 from qpass.corpus.conversations import are_turns
 from qpass.corpus.files import Placed, items_in
-from qpass.corpus.records import Batch, Fields, Record, record_of
+from qpass.corpus.records import Batch, Fields, Record, record_of, rows_in
 
 
 def names_file(value: Any) -> bool:
@@ -43,14 +44,13 @@ def _items_of(source: Any, fields: Fields, columns: Sequence[str] | None) -> Ite
     for index, item in enumerate(source):
         if isinstance(item, os.PathLike):
             yield from items_in(Path(item), fields, columns)
-        elif isinstance(item, list | tuple) and item and all(isinstance(text, str) for text in item):
-            yield from ((f"Item {index}", text) for text in item)
         else:
-            yield f"Item {index}", item
+            yield from ((f"Item {index}", row) for row in rows_in(item, fields))
 
 
 def _records(items: Iterator[Placed], fields: Fields) -> list[Record]:
-    records, unlabelled = [], None
+    records = []
+    first: dict[type, tuple[str, Any]] = {}  # The place of each type of label, and the label there.
     for place, item in items:
         try:
             record = record_of(item, fields)
@@ -60,15 +60,12 @@ def _records(items: Iterator[Placed], fields: Fields) -> list[Record]:
             continue
         if fields.slice_by and record.slice is None:
             raise ValueError(f"{place}: slice_by={fields.slice_by!r} needs records with columns")
-        if record.label is None and not isinstance(record.content, Batch):
-            unlabelled = unlabelled or place
+        if not isinstance(record.content, Batch):
+            first.setdefault(type(record.label), (place, record.label))
         records.append(record)
-    labels = [record.label for record in records if record.label is not None]
-    if unlabelled and (labels or fields.label):
-        raise ValueError(f"{unlabelled}: the record has no label. Give every record one, or none")
-    if len({type(label) for label in labels}) > 1:
-        number, name = (next(label for label in labels if isinstance(label, kind)) for kind in (int, str))
-        raise ValueError(
-            f"{place.rpartition(',')[0] or 'The data'}: labels mix numbers ({number}) and names ({name!r})"
-        )
+    if NoneType in first and (len(first) > 1 or fields.label):
+        raise ValueError(f"{first[NoneType][0]}: the record has no label. Give every record one, or none")
+    if len(first) > 1:
+        place, name = first[str]
+        raise ValueError(f"{place}: the label {name!r} is not a number, as others are")
     return records

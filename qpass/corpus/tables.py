@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from qpass.corpus.records import Fields, folded
+from qpass.corpus.records import Fields, folded, number_in
 
 Row = tuple[int, list[str]]  # The line where it starts, and its cells.
 
@@ -22,10 +22,12 @@ def table_rows(text: str, fields: Fields, columns: Sequence[str] | None) -> Iter
     named = [folded(name) for name in names if name]
     if len(set(named)) < len(named):
         raise ValueError(f"the header {names} names a column twice")
+    if rows and len(rows[-1][1]) > 1 and folded(rows[-1][1][0]).rstrip(":") in ("total", "sum"):
+        raise ValueError(f"line {rows[-1][0]} is a spreadsheet's row of totals, not a record. Remove it")
     for line, cells in rows:
-        if any(cells[len(names) :]):
+        if len(cells) > len(names):
             raise ValueError(f"line {line} has {len(cells)} cells for the columns {names}. Quote text with delimiters")
-        if list(map(folded, cells)) != list(map(folded, names)):  # Joined files repeat their header.
+        if [folded(cell) for cell in cells if cell] != named:  # Joined files repeat their header.
             yield (
                 f"line {line}",
                 {name: cell for name, cell in itertools.zip_longest(names, cells, fillvalue="") if name},
@@ -57,8 +59,10 @@ def _text_and_label(text: str) -> tuple[list[str], list[Row]] | None:
     except ValueError:
         return None
     for index, names in ((1, ["text", "label"]), (0, ["label", "text"])):
-        column = [[*cells, ""][index] for _, cells in rows]
-        if all(cell.isdigit() for cell in column) and len(set(column)) < max(len(column), 3):
+        numbers = [number_in([*cells, ""][index]) for _, cells in rows]
+        classes = [number for number in numbers if number is not None and number.is_integer()]
+        # Numbers that never repeat are ids. A stray cell among classes is reported later, by its line.
+        if classes[:1] == numbers[:1] and len(classes) > len(rows) / 2 and len(set(classes)) < max(len(classes), 3):
             return names, rows
     return None
 
@@ -82,7 +86,9 @@ def _rows(text: str, delimiter: str, skipped: int = 0) -> Iterator[Row]:
         _plain_tabs(text) if delimiter == "\t" and _is_row_a_line(text) else _quoted(text, delimiter, skipped)
     ):
         cells = [cell.strip() for cell in cells]
-        if any(cells):
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
             yield line + skipped, cells
 
 

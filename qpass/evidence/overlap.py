@@ -6,6 +6,7 @@ differently, where two cuts of one text agree until either of them ends.
 
 import base64
 import hashlib
+import itertools
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -47,7 +48,7 @@ def fingerprints(rows: list[Row]) -> dict[str, Any]:
     """Plain JSON values of bounded size. Past the bound, the lowest hashes are kept, which is a random sample."""
     keys = [_key(row) for row in rows]
     shingles = _shingles(rows, keys)
-    repeated, own = _repeated(rows, keys), _own_tokens(rows, shingles)
+    repeated, own = _repeated(rows, keys), _own_tokens(_distinct_texts(rows, keys))
     telling: set[int] = set()
     short: set[int] = set()
     for key, index in _first_rows(keys).items():
@@ -73,7 +74,7 @@ def shared_rows(known: dict[str, Any], rows: list[Row]) -> list[int]:
     shared, slight = present & telling, present & short
     if shared or len(slight) >= max(2, min(len(present), len(telling | short)) / 2):
         shared |= slight
-    found = shared | {keys[index] for index in _rows_with_passages(known, _shingles(rows, keys))}
+    found = shared | ({keys[index] for index in _rows_with_passages(known, _shingles(rows, keys))} - slight)
     return [index for index, key in enumerate(keys) if key in found]
 
 
@@ -82,7 +83,7 @@ def _rows_with_passages(known: dict[str, Any], shingles: Shingles) -> set[int]:
     passages = list(_passages(known, ours))
     # Texts that were packed in another order, or lightly edited, agree in many stretches that reach no end.
     matched = len({each for passage in passages for each in passage.hashes})
-    fewer = min(len(np.unique(ours.hash)), np.count_nonzero(_unpacked(known["before"], "<i4") >= 0))
+    fewer = min(len(np.unique(ours.hash)), int((_unpacked(known["before"], "<i4") >= 0).sum()))
     is_mostly_shared = len(passages) >= 4 and matched >= fewer / 2
     return {passage.row for passage in passages if passage.reaches_ends or is_mostly_shared}
 
@@ -137,18 +138,27 @@ def _first_rows(keys: list[int | None]) -> dict[int, int]:
 
 
 def _repeated(rows: list[Row], keys: list[int | None]) -> set[int]:
-    """Rows of text that come more often than others, as the windows of a long system prompt do."""
-    counts = Counter(key for row, key in zip(rows, keys, strict=True) if key is not None and not row.values)
-    fewest = min(counts.values(), default=0)
-    return {key for key, count in counts.items() if count > fewest}
+    """Full windows of text that come more often than other rows, as those of a long system prompt do."""
+    texts = [
+        (key, len(row.tokens))
+        for row, key in zip(rows, keys, strict=True)
+        if key is not None and row.tokens is not None and not row.values
+    ]
+    counts = Counter(texts)
+    fewest, longest = min(counts.values(), default=0), max((length for _, length in texts), default=0)
+    return {key for (key, length), count in counts.items() if count > fewest and length == longest}
 
 
-def _shingles(rows: list[Row], keys: list[int | None]) -> Shingles:
-    texts = {
+def _distinct_texts(rows: list[Row], keys: list[int | None]) -> dict[int, np.ndarray]:
+    return {
         index: _trimmed(tokens)
         for index in sorted(_first_rows(keys).values())
         if (tokens := rows[index].tokens) is not None and not rows[index].values
     }
+
+
+def _shingles(rows: list[Row], keys: list[int | None]) -> Shingles:
+    texts = _distinct_texts(rows, keys)
     lengths = np.array([len(each) for each in texts.values()], dtype=np.int64)
     stream = np.concatenate([*texts.values(), np.zeros(_SHINGLE, np.int64)]).astype(np.uint64)
     count = len(stream) - _SHINGLE
@@ -172,12 +182,20 @@ def _counts(values: np.ndarray) -> np.ndarray:
     return counts[inverse]
 
 
-def _own_tokens(rows: list[Row], shingles: Shingles) -> np.ndarray:
-    """For each row, how many of its tokens lie in no common shingle."""
-    common = shingles.where(shingles.is_common)
-    starts = common.row * _HASHES + common.before
-    covered = np.bincount(common.row, np.diff(starts, prepend=-_SHINGLE).clip(max=_SHINGLE), len(rows))
-    return np.array([0 if row.tokens is None else len(_trimmed(row.tokens)) for row in rows]) - covered
+def _own_tokens(texts: dict[int, np.ndarray]) -> dict[int, int]:
+    """How many tokens of each text lie between an opening and an ending that others have too, such as a template's."""
+    openings = _shared_openings(texts)
+    endings = _shared_openings({index: text[::-1] for index, text in texts.items()})
+    return {index: len(text) - openings[index] - endings[index] for index, text in texts.items()}
+
+
+def _shared_openings(texts: dict[int, np.ndarray]) -> dict[int, int]:
+    longest = dict.fromkeys(texts, 0)
+    for pair in itertools.pairwise(sorted(texts, key=lambda index: texts[index].tobytes())):
+        length = min(len(texts[index]) for index in pair)
+        same = int(np.logical_and.accumulate(texts[pair[0]][:length] == texts[pair[1]][:length]).sum())
+        longest |= {index: max(longest[index], same) for index in pair}
+    return longest
 
 
 def _packed(values: Any, dtype: str) -> str:

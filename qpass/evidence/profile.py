@@ -1,7 +1,7 @@
 """What a manifest remembers of calibration data, without its text, and how other data compares with it."""
 
 import dataclasses
-import os
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from qpass.corpus.conversations import Conversation
 from qpass.corpus.digest import digest
 from qpass.evidence import overlap, token_mix
 from qpass.evidence.findings import Finding
@@ -21,6 +22,8 @@ __all__ = ["ANOTHER_KIND", "MUCH_LONGER", "Profile", "check_no_overlap", "gaps",
 MUCH_LONGER = 2  # Times calibration's longest sequence.
 _QUANTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 _MOST_MIXES = 16
+
+Texts = dict[str | None, list[np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Profile:
             longest=max(lengths, default=None),
             lengths={name: round(float(np.quantile(lengths, at))) for name, at in _QUANTILES.items() if lengths},
             chat_share=_chat_share(everything, tokenizer),
-            token_counts=[token_mix.token_mix(np.concatenate(own)) for own in (everything, *largest) if own],
+            token_counts=[token_mix.mix_of(np.concatenate(own)) for own in (everything, *largest) if own],
             fingerprints=overlap.fingerprints(rows),
         )
 
@@ -94,9 +97,6 @@ def gaps(profile: Profile, samples: list[Sample], tokenizer: Any = None) -> list
     return [*_other_text(profile, texts), *_missing_template(profile, texts, tokenizer), *_too_short(profile, texts)]
 
 
-Texts = dict[str | None, list[np.ndarray]]
-
-
 def _other_text(profile: Profile, texts: Texts) -> Iterator[Finding]:
     for name, own in texts.items():
         distance = token_mix_distance(profile, Counter(np.concatenate(own).tolist()))
@@ -110,10 +110,10 @@ def _other_text(profile: Profile, texts: Texts) -> Iterator[Finding]:
 
 def _missing_template(profile: Profile, texts: Texts, tokenizer: Any) -> Iterator[Finding]:
     for name, own in texts.items():
-        if _had_no_chat(profile, tokenizer) and (share := _chat_share(own, tokenizer)):
+        if profile.chat_share == 0 and (share := _chat_share(own, tokenizer)):
             message = (
-                f"{share:.0%} of the samples of {_subject(name)} are in the chat template, and none of calibration's "
-                f"{profile.samples:,} was. Calibrate on conversations, or on Corpus(..., chat=True, system=...)"
+                f"{_subject(name)} has {share:.0%} of its samples in the chat template, and calibration had none of "
+                f"its {profile.samples:,}. Calibrate on conversations, or on Corpus(..., chat=True, system=...)"
             )
             yield Finding("chat template", message, name)
 
@@ -142,10 +142,6 @@ def _texts_by_slice(rows: list[Row]) -> Texts:
     return dict(texts)
 
 
-def _had_no_chat(profile: Profile, tokenizer: Any) -> bool:
-    return profile.chat_share == 0
-
-
 def _chat_share(texts: list[np.ndarray], tokenizer: Any) -> float | None:
     markers = _chat_markers(tokenizer)
     if not markers or not texts:
@@ -159,14 +155,17 @@ def _chat_markers(tokenizer: Any) -> list[str]:
 
     Single special tokens would not do: plain text has start and end tokens too, and some templates have no others.
     """
-    if not getattr(tokenizer, "chat_template", None):
-        return []
     said = ["qqa", "qqb", "qqc"]
     turns = [{"role": role, "content": text} for role, text in zip(("user", "assistant", "user"), said, strict=True)]
-    rest = tokenizer.decode(tokenizer.apply_chat_template(turns, tokenize=True, return_dict=True)["input_ids"])
+    try:
+        rest = tokenizer.decode(Conversation(turns).tokens(tokenizer))
+    except Exception:  # There is no template, or it refuses these turns in a way of its own. Plain text needs none.
+        return []
     between = []
     for text in said:
         before, _, rest = rest.partition(text)
         between.append(before)
-    user = os.path.commonprefix([between[0][::-1], between[2][::-1]])[::-1]
+    # Only the end of what precedes the first turn is its header: a default system prompt may come before.
+    alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(between[0][::-1], between[2][::-1], strict=False))
+    user = "".join(character for character, _ in alike)[::-1]
     return [marker.strip() for marker in (user, between[1]) if marker.strip()]

@@ -16,7 +16,7 @@ from qpass.graph.adapter import Adapter, Call, tensors_in
 _MASK, _DECODER_MASK = "attention_mask", "decoder_attention_mask"
 _LABELS = ("labels", "label")
 # Optional arguments that are never one integer for each row, though a loader's labels would land on them.
-_NEVER_LABELS = ("mask", "masks", "masked_pos", "token_type_ids", "position_ids", "output_hidden_states")
+_NEVER_LABELS = ("mask", "masks", "masked_pos", "token_type_ids", "position_ids", "patch_coord")
 
 Labels = Tensor | list[str]
 
@@ -124,6 +124,8 @@ def _without_labels(batch: Any, model: nn.Module) -> tuple[Any, Any]:
     names, labels = {each.name for each in parameters}, _named_labels(batch)
     if names.isdisjoint(batch):  # The model takes the batch whole, or under any names.
         return batch, labels
+    if any(each.kind == each.VAR_KEYWORD for each in parameters):
+        names.add("labels")  # They may be an encoder-decoder's targets.
     unwanted = _LABELS if _are_names(labels) else set(_LABELS) - names
     return {name: value for name, value in batch.items() if name not in unwanted}, labels
 
@@ -139,7 +141,8 @@ def _ends_with_labels(batch: tuple[Any, ...] | list[Any], parameters: list[inspe
     if len(batch) > len(places):
         return not any(each.kind == each.VAR_POSITIONAL for each in parameters)
     place = places[len(batch) - 1]
-    return place.default is not place.empty and place.name.endswith(_NEVER_LABELS) and inputs[0].ndim > 1
+    is_other = isinstance(place.default, bool) or (place.default is None and place.name.endswith(_NEVER_LABELS))
+    return is_other and inputs[0].ndim > 1
 
 
 def _classes(labels: Any, call: Call) -> Labels | None:
