@@ -2,11 +2,13 @@
 
 from qpass.api.examining import Gate, evaluate, manifest, sensitivity, summary
 from qpass.api.exporting import export_onnx
+from qpass.api.monitoring import monitor
 from qpass.api.quantizing import quantize
 from qpass.corpus import Corpus
 from qpass.evidence.evaluation import Evaluation
 from qpass.evidence.gate import Verdict
 from qpass.evidence.manifest import Manifest
+from qpass.evidence.monitor import Monitor
 from qpass.evidence.probes import Probe
 from qpass.evidence.sensitivity import Sensitivity
 from qpass.evidence.summary import Summary
@@ -18,6 +20,7 @@ __all__ = [
     "Evaluation",
     "Gate",
     "Manifest",
+    "Monitor",
     "Probe",
     "Recipe",
     "Sensitivity",
@@ -26,6 +29,7 @@ __all__ = [
     "evaluate",
     "export_onnx",
     "manifest",
+    "monitor",
     "quantize",
     "sensitivity",
     "summary",
