@@ -1,10 +1,12 @@
 """qpass: a quantization compiler for PyTorch."""
 
+from qpass.api.comparing import compare
 from qpass.api.examining import Gate, evaluate, manifest, sensitivity, summary
 from qpass.api.exporting import export_onnx
 from qpass.api.monitoring import monitor
 from qpass.api.quantizing import quantize
 from qpass.corpus import Corpus
+from qpass.evidence.compare import Comparison
 from qpass.evidence.evaluation import Evaluation
 from qpass.evidence.gate import Verdict
 from qpass.evidence.manifest import Manifest
@@ -16,6 +18,7 @@ from qpass.recipe import PRESETS, Recipe
 
 __all__ = [
     "PRESETS",
+    "Comparison",
     "Corpus",
     "Evaluation",
     "Gate",
@@ -26,6 +29,7 @@ __all__ = [
     "Sensitivity",
     "Summary",
     "Verdict",
+    "compare",
     "evaluate",
     "export_onnx",
     "manifest",
