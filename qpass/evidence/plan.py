@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from qpass.graph.grids import site_bytes
-from qpass.graph.setup import _covered
+from qpass.graph.setup import covered
 from qpass.recipe import Recipe, resolve, settle
 
 _USUAL_TOKENS = 4096
@@ -145,12 +145,12 @@ def _stored_bytes(outline: Outline, recipe: str | Recipe | None, dtype: torch.dt
 def _sites(outline: Outline, recipe: Recipe) -> dict[tuple[Hashable, int, Recipe], list[nn.Parameter]]:
     model = outline.model
     overrides = [
-        (set(map(model.get_parameter, _covered(pattern, model, "Recipe.overrides"))), dict(change))
+        (set(map(model.get_parameter, covered(pattern, model, "Recipe.overrides"))), dict(change))
         for pattern, change in recipe.overrides
     ]
     sites = defaultdict(list)
     for matrix in outline.matrices():
-        changes: list[Any] = [change for covered, change in overrides if matrix.parameter in covered]
+        changes: list[Any] = [change for named, change in overrides if matrix.parameter in named]
         own = settle(recipe.for_layer(changes, matrix.is_head), has_data=True, has_stand_in=True)
         sites[matrix.source, matrix.inputs, own].append(matrix.parameter)
     return sites

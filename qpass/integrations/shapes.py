@@ -131,7 +131,7 @@ def _build(config: Any, model_class: Any, trust_remote_code: bool) -> nn.Module:
             # Whatever the plan's dtype: the product of stacked experts has a meta kernel for this one only.
             return build(config, dtype=torch.bfloat16, attn_implementation="eager").eval()
     except Exception as error:
-        raise ValueError(f"No {config.model_type} model can be built from this config: {error}") from error
+        raise ValueError(f"No {config.model_type} model can be built from this config: {error!r}") from error
 
 
 def _library_class(config: Any) -> Any:
