@@ -1,8 +1,7 @@
 """A model's answers, by `generate`, whatever its own settings for sampling."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from qpass import progress
 from qpass.evidence.probes.probe import Probe
 from qpass.evidence.probes.prompts import Trial
+from qpass.evidence.runs import in_eval_mode
 from qpass.graph.adapter import device_of
 
 _TOKENS_AT_ONCE = 4096
@@ -27,7 +27,7 @@ def complete(probe: Probe, trials: list[Trial], model: Any, tokenizer: Any) -> l
     is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     settings = _unset(model) | _GREEDY | {"pad_token_id": padding, "max_new_tokens": trials[0].answer_length}
     answers = []
-    with torch.no_grad(), _evaluating(model):
+    with torch.no_grad(), in_eval_mode([model]):
         for numbers in progress.track(f"Probing {probe.name}", _batches(trials)):
             batch = [trials[number] for number in numbers]
             # An encoder numbers its positions from the first column, padding or not.
@@ -77,14 +77,3 @@ def _sampler(probe: Probe, numbers: range) -> Callable[[Tensor, Tensor], Tensor]
         return logits.float() + probe.temperature * torch.from_numpy(np.stack(noise)).float().to(logits.device)
 
     return add_noise
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
