@@ -5,6 +5,7 @@ from qpass.api.examining import Gate, evaluate, manifest, sensitivity, summary
 from qpass.api.exporting import export_onnx
 from qpass.api.monitoring import monitor
 from qpass.api.quantizing import quantize
+from qpass.api.reporting import report
 from qpass.corpus import Corpus
 from qpass.evidence.compare import Comparison
 from qpass.evidence.evaluation import Evaluation
@@ -35,6 +36,7 @@ __all__ = [
     "manifest",
     "monitor",
     "quantize",
+    "report",
     "sensitivity",
     "summary",
 ]
