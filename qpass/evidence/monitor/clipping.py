@@ -17,6 +17,8 @@ from qpass.graph.adapter import Call
 from qpass.nn import PackedStore
 
 _TRIAL_CALLS = 50
+# In a model the mode's code is not in the cache, and products take the dispatcher. Measured on SmolLM2-135M.
+_COLD_OVER_WARM = 2.5
 
 
 def sites_that_clip(model: nn.Module) -> list[StoredSite]:
@@ -87,7 +89,7 @@ def _toll() -> float:
             start = time.perf_counter()
             value.add(value)
             times.append(time.perf_counter() - start)
-    return float(np.median(times))
+    return _COLD_OVER_WARM * float(np.median(times))
 
 
 def can_be_watched(model: nn.Module) -> bool:

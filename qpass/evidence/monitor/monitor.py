@@ -25,6 +25,8 @@ _ROWS_OF_A_SITE = 32
 _FEWEST_SAMPLES = 8
 # The seconds that a job may spend ahead. So the first calls are seen, and a slow call buys no long burst of samples.
 _ADVANCE = 0.02
+# Decoding earns its first sample, since its prompt has given early figures already.
+_FIRST_DEBT = 0.05
 
 
 @dataclass
@@ -41,7 +43,9 @@ class _Seen:
     outcomes: dict[str, deque[bool]]
     samples: deque[tuple[int, np.ndarray]] = field(default_factory=deque)  # Each after the number of its call.
     # Prompts and decoding steps each pay for their own, or the many steps would get every sample.
-    accounts: dict[bool, _Account] = field(default_factory=lambda: {False: _Account(), True: _Account()})
+    accounts: dict[bool, _Account] = field(
+        default_factory=lambda: {False: _Account(), True: _Account(clipping=-_FIRST_DEBT)}
+    )
     calls: int = 0
     sampled_calls: int = 0
     model_seconds: float = 0

@@ -119,7 +119,11 @@ def _other_text(distance: float | None) -> Iterator[Finding]:
 
 
 def _too_long(lengths: np.ndarray, added: np.ndarray, longest: int | None) -> Iterator[Finding]:
-    if longest and len(lengths) and (share := added[lengths > MUCH_LONGER * longest].sum() / added.sum()) >= _LONG_SHARE:
+    if (
+        longest
+        and len(lengths)
+        and (share := added[lengths > MUCH_LONGER * longest].sum() / added.sum()) >= _LONG_SHARE
+    ):
         message = (
             f"{share:.0%} of the tokens are in contexts over {MUCH_LONGER} times calibration's longest, which had "
             f"{longest:,} tokens. Calibrate on Corpus(..., length={lengths.max()})"

@@ -73,10 +73,11 @@ def _padding_mask(inputs: dict[str, Any]) -> np.ndarray | None:
 
 def _lengths_without_mask(inputs: dict[str, Any], rows: int, width: int) -> np.ndarray:
     """For a static cache `generate` builds the attention's own mask, and numbers the positions after the padding."""
-    positions, cache = inputs.get("position_ids"), inputs.get("past_key_values")
+    positions = inputs.get("position_ids")
     if isinstance(positions, Tensor) and positions.shape == (rows, width) and inputs.get("attention_mask") is not None:
         return positions.cpu().numpy().max(1) + 1
-    return np.full(rows, width + (int(cache.get_seq_length()) if hasattr(cache, "get_seq_length") else 0))  # type: ignore[union-attr]
+    cached = (int(value.get_seq_length()) for value in inputs.values() if hasattr(value, "get_seq_length"))
+    return np.full(rows, next(cached, 0) + width)
 
 
 def _fillers(model: nn.Module) -> set[int]:
