@@ -77,8 +77,9 @@ def _measured(title: str, entry: Entry, model: nn.Module, exam: Exam, bench: Ben
     if isinstance(entry, nn.Module) or entry.get("bits") is not None or entry.get("max_kl") is not None:
         return _not_raised(row, "it was given with its precisions, or with a budget of its own")
     gc.collect()
+    to_budget: dict[str, Any] = entry | {"max_kl": max_kl}
     try:
-        raised = quantize(model, **entry | {"max_kl": max_kl})
+        raised = quantize(model, **to_budget)
     except ValueError as error:
         return _not_raised(row, str(error))
     return dataclasses.replace(row_of(raised), is_raised=True)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 _MISSING = "\N{EN DASH}"
 _STEPS = (1, 2, 5)
 _MOST_TICKS = 6
+_WIDE_RATIO = 20
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -18,7 +19,12 @@ def number(value: float | None, digits: int = 3) -> str:
 
 
 def percent(value: float | None) -> str:
-    return _MISSING if value is None or not math.isfinite(value) else f"{number(100 * value)}%"
+    """A share that is not quite none, or not quite all, does not look it."""
+    if value is None or not math.isfinite(value):
+        return _MISSING
+    if value in (0, 1) or abs(value) < 0.01:
+        return f"{number(100 * value, 2)}%"
+    return f"{math.floor(1e4 * value) / 100}%" if 0.999 < value < 1 else f"{value:.1%}"
 
 
 def size(count: float) -> str:
@@ -53,6 +59,13 @@ class Axis(NamedTuple):
             stride = math.ceil((last - first) / _MOST_TICKS)
             ticks = [10.0**power for power in range(first, last + stride, stride)]
         return cls(ticks, is_log=True)
+
+    @classmethod
+    def fitting(cls, values: Iterable[float | None]) -> "Axis":
+        """Logarithmic where the small values would otherwise lie on top of one another."""
+        positive = [value for value in finite(values) if value > 0] or [1]
+        is_wide = max(positive) > _WIDE_RATIO * min(positive)
+        return cls.log([min(positive) / 2, *positive]) if is_wide else cls.from_zero(positive)
 
     def place(self, value: float) -> float:
         """In hundredths of its length. What lies beyond an end is at that end."""
