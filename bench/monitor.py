@@ -1,6 +1,6 @@
 """What `qpass.monitor` adds to the time of SmolLM2-135M at w8a8-static.
 
-python -m bench.monitor [--seconds 60] [--layers 2]
+python -m bench.monitor [--seconds 180] [--layers 2]
 
 Watched and unwatched jobs take turns. Their times are summed, as a median would drop the few calls that are sampled.
 """
@@ -67,7 +67,7 @@ def measure(model: nn.Module, job: Job, seconds: float) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seconds", type=float, default=60, help="for each of the four rows")
+    parser.add_argument("--seconds", type=float, default=180, help="for each of the four rows")
     parser.add_argument("--layers", type=int, help="cut the model short, for a quick trial")
     options = parser.parse_args()
     model = models.pretrained(models.SMOLLM, options.layers)
