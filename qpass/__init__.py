@@ -4,6 +4,7 @@ from qpass.api.comparing import compare
 from qpass.api.examining import Gate, evaluate, manifest, sensitivity, summary
 from qpass.api.exporting import export_onnx
 from qpass.api.monitoring import monitor
+from qpass.api.planning import plan
 from qpass.api.quantizing import quantize
 from qpass.api.reporting import report
 from qpass.corpus import Corpus
@@ -12,6 +13,7 @@ from qpass.evidence.evaluation import Evaluation
 from qpass.evidence.gate import Verdict
 from qpass.evidence.manifest import Manifest
 from qpass.evidence.monitor import Monitor
+from qpass.evidence.plan import Plan
 from qpass.evidence.probes import Probe
 from qpass.evidence.sensitivity import Sensitivity
 from qpass.evidence.summary import Summary
@@ -25,6 +27,7 @@ __all__ = [
     "Gate",
     "Manifest",
     "Monitor",
+    "Plan",
     "Probe",
     "Recipe",
     "Sensitivity",
@@ -35,6 +38,7 @@ __all__ = [
     "export_onnx",
     "manifest",
     "monitor",
+    "plan",
     "quantize",
     "report",
     "sensitivity",

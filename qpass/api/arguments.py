@@ -1,19 +1,14 @@
 """What several calls do with their arguments."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
 from qpass.graph.adapter import Adapter, Call
 from qpass.graph.batches import as_call
+from qpass.graph.setup import Model, uncompiled
 
-Model = TypeVar("Model", bound=nn.Module)
-
-
-def uncompiled(model: Model) -> Model:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a torch.nn.Module, not a {type(model).__name__}")
-    return getattr(model, "_orig_mod", model)
+__all__ = ["Model", "example_from", "uncompiled"]
 
 
 def example_from(example_inputs: Any, model: nn.Module, adapter: Adapter) -> Call | None:

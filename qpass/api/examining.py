@@ -29,7 +29,6 @@ def summary(model: nn.Module) -> Summary:
 
 def manifest(model: nn.Module) -> Manifest:
     """How the model was made, and its latest evaluation and gate."""
-    uncompiled(model)
     return current_manifest(model)
 
 

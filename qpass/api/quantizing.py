@@ -1,6 +1,7 @@
 """`quantize`: once by a recipe, or several times in search of a budget."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -118,7 +119,12 @@ class _Job:
 
         skipped = dict.fromkeys(protected, PROTECTED) | dict.fromkeys(self.skip, "skipped")
         program = start_program(model, self.adapter, resolved, self.example, data, skipped, self.device)
-        request = {"source": source_of(model, program), "recipe": recipe_fields(recipe)} | self._described(used)
+        request: dict[str, Any] = {
+            "source": source_of(model, program),
+            "recipe": recipe_fields(recipe),
+        } | self._described(used)
+        if request["calibration"] and request["calibration"]["profile"]["chat_share"] == 0:
+            program.notes.append("The tokenizer has a chat template, but no calibration sample is in it.")
         result, float_bytes = model if inplace else private_copy(model, shares_weights=True), stored_bytes(model)
         pipeline.run(program, result)
         attach_record(program, result, float_bytes)
@@ -145,7 +151,8 @@ def _to_budget(recipe: Recipe, budget: Budget, held_out: Any, job: _Job, inplace
     job.resolve(recipe)
     if budget.max_kl is not None and held_out is None and job.calibration is None:
         raise ValueError('max_kl= is measured on data: pass calibration=, which may be "self", or held_out=')
-    samples, judged = job.samples(), []
+    samples = job.samples()
+    judged: list[Sample] = []
     is_split = budget.max_kl is not None and held_out is None
     if is_split:
         samples, judged = held_out_split(samples)
@@ -175,9 +182,12 @@ def _reproduce(manifest: Manifest, job: _Job, inplace: bool) -> nn.Module:
     if budget.get("is_split") and samples:
         samples, _ = held_out_split(samples)
     given, wanted = Profile.of(samples).hash if samples else None, known.get("profile", {}).get("hash")
-    if given != wanted:
+    if given != wanted and not (job.writes_own_data and known.get("corpus") == "self"):
         was, now = (f"the hash {value[:12]}" if value else "none" for value in (wanted, given))
         raise ValueError(f"This is not the manifest's calibration data: it had {was}, and calibration= has {now}")
     result = job.run(manifest.to_recipe(), budget.get("protected", ()), samples, inplace)
     provenance.note(result, budget=manifest.budget)
+    if hashes.codes_hash(result) != manifest.state["codes"]:
+        cause = "other example_inputs, or the float arithmetic of other hardware, threads or versions"
+        warnings.warn(f"The codes are not the manifest's own. The cause may be {cause}", stacklevel=3)
     return result

@@ -1,5 +1,7 @@
 """Mixed precision: the best model of a size, or the smallest under a KL divergence."""
 
+import functools
+import glob
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from qpass.evidence.evaluate import Exam, evaluate
-from qpass.evidence.menu import Choice, Grid, Menu
+from qpass.evidence.menu import Choice, Grid, Menu, overridden
 from qpass.evidence.summary import summarize
 from qpass.graph.adapter import Adapter
 from qpass.graph.batches import Sample
@@ -67,11 +69,12 @@ class Search:
         grids = self._grids(budget.weight_bits or _USUAL_BITS)
         if not (probing := probing or self.calibration or self._stand_in()):
             raise ValueError("Mixed precision has to run the model: pass calibration= or example_inputs=")
-        plain = {"curvature": False, "correction": None}
         trial = min(grids, key=lambda grid: abs(grid["weight_bits"] - _PILOT_BITS))
-        pilot = self.build(
-            replace(self.recipe, **trial, **plain), (), self._spread(self.calibration, _TOKENS_FOR_PILOT)
-        )
+        # What the user's overrides name is not ours to choose for, so it keeps the grid that they build on.
+        usual = {field: getattr(self.recipe, field) for field in trial}
+        kept = dict.fromkeys(map(glob.escape, overridden(self.recipe, self.model)), usual) | dict(self.recipe.overrides)
+        quick = replace(self.recipe, **trial, curvature=False, correction=None, overrides=kept)
+        pilot = self.build(quick, (), self._spread(self.calibration, _TOKENS_FOR_PILOT))
         # From the other end, so that where there is enough data, the pilot was not fitted to it.
         probing = self._spread(probing[::-1], _TOKENS_FOR_ESTIMATE)
         return Menu(pilot, self.model, probing, self.adapter, self.recipe, self.resolve(self.recipe), grids)
@@ -79,7 +82,8 @@ class Search:
     def best_within(self, bits: float, menu: Menu) -> tuple[Choice, nn.Module, dict[str, Any]]:
         aim = bits
         while (choice := menu.best_within(aim)) is not None:
-            self._refuse_float(choice, menu, f"bits={bits:g} leaves room for every weight in float")
+            if menu.is_all_float(choice):
+                raise ValueError(f"There is nothing to quantize: bits={bits:g} leaves room for every weight in float")
             result = self.build(choice.recipe, choice.protected, self.calibration)
             if (actual := summarize(result).bits) <= bits:
                 return choice, result, {"bits": bits, "predicted_kl": choice.kl}
@@ -93,7 +97,8 @@ class Search:
         self, max_kl: float, menu: Menu, held_out: list[Sample]
     ) -> tuple[Choice, nn.Module, dict[str, Any]]:
         """Each trial is measured, and tells how far off the predictions are."""
-        best, aim, trials = None, max_kl, {}
+        best, aim = None, max_kl
+        trials: dict[Choice, dict[str, Any]] = {}
         for attempt in range(_MOST_TRIALS):
             choice = menu.cheapest_under(aim)
             if choice is None or menu.is_all_float(choice) or (best and choice.bits >= best[0].bits):
@@ -119,10 +124,14 @@ class Search:
 
     def _grids(self, widths: Iterable[int]) -> list[Grid]:
         grids, refusal = [], None
-        for bits, size in ((bits, size) for bits in widths for size in _GROUPS[bits]):
-            grid: Grid = {"weight_bits": bits, "group_size": size, "symmetric": bits == 8, "step_bits": "auto"}
+        every: list[Grid] = [
+            {"weight_bits": bits, "group_size": size, "symmetric": bits == 8, "step_bits": "auto"}
+            for bits in widths
+            for size in _GROUPS[bits]
+        ]
+        for grid in every:
             try:
-                self.resolve(replace(self.recipe, **grid))
+                self.resolve(replace(self.recipe, **grid, overrides=()))
                 grids.append(grid)
             except ValueError as error:
                 refusal = error
@@ -137,11 +146,6 @@ class Search:
         """About so many tokens, from all through the data."""
         held = self.adapter.count_tokens(self.model, [sample.call for sample in samples])
         return samples[:: max(1, held // tokens if held else len(samples) // _SAMPLES_OF_OTHER_DATA)]
-
-    @staticmethod
-    def _refuse_float(choice: Choice, menu: Menu, reason: str) -> None:
-        if menu.is_all_float(choice):
-            raise ValueError(f"There is nothing to quantize: {reason}")
 
 
 def held_out_split(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
@@ -159,5 +163,9 @@ def _rows(sample: Sample) -> list[Sample]:
     if any(tensor.ndim < 2 or len(tensor) != len(tensors[0]) for tensor in tensors):
         return [sample]
     parts = min(len(tensors[0]), 2 * _HELD_OUT_SHARE)
-    pieces = (pytree.tree_map_only(Tensor, lambda t, i=i: t.tensor_split(parts)[i], sample.call) for i in range(parts))
+    pieces = (pytree.tree_map_only(Tensor, functools.partial(_part, parts, i), sample.call) for i in range(parts))
     return [Sample(call, sample.slice) for call in pieces]
+
+
+def _part(parts: int, index: int, tensor: Tensor) -> Tensor:
+    return tensor.tensor_split(parts)[index]

@@ -20,6 +20,7 @@ from qpass.evidence.sites import Sites
 from qpass.evidence.tally import Tally
 from qpass.graph.adapter import Adapter
 from qpass.graph.batches import Sample
+from qpass.graph.setup import uncompiled
 
 Metric = Callable[[nn.Module], Any]
 
@@ -46,7 +47,8 @@ def evaluate(
     noise: bool = False,
     allow_overlap: bool = False,
 ) -> Evaluation:
-    plain, plain_reference = (getattr(each, "_orig_mod", each) for each in (model, reference))
+    plain = uncompiled(model)
+    plain_reference: Any = None if reference is None else uncompiled(reference)
     if reference is None and (isolate or layers or noise):
         raise ValueError("isolate=, layers= and noise= compare with the float model: pass reference=")
     findings = [*provenance.findings(plain, plain_reference, exam.tokenizer), *_gaps(plain, exam, allow_overlap)]
@@ -152,5 +154,7 @@ def _trials(name: str, task: Metric, run: Run) -> Tensor:
 
 
 def _evaluation(tally: Tally, tasks: _Tasks, run: Run) -> Evaluation:
-    figures = vars(tally.overall()) | {"slices": tally.by_slice(), "by_position": tally.by_position()} if tally else {}
+    figures: dict[str, Any] = {}
+    if tally:
+        figures = vars(tally.overall()) | {"slices": tally.by_slice(), "by_position": tally.by_position()}
     return Evaluation(**figures, probes=tasks.scores(tasks.probes, run), metrics=tasks.scores(tasks.metrics, run))

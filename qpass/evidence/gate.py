@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,17 +97,11 @@ class Thresholds:
         for name, own in slices.items():
             if unknown := own.keys() - _FIGURES.keys():
                 raise ValueError(f"The slice {name!r} cannot have {sorted(unknown)}. Its limits are {list(_FIGURES)}")
-        own_limits = {name: getattr(self, name) for name in (*_FIGURES, "score", "noise")}
-        for name, limit in (
-            pair for own in (own_limits, *slices.values(), probes, self.metrics) for pair in own.items()
-        ):
-            is_number = isinstance(limit, int | float) and not isinstance(limit, bool)
-            if not (is_number and 0 <= limit <= (1 if name == "top1" else 1e300)) and (
-                limit is not None or name == "noise"
-            ):
-                raise ValueError(
-                    f"A gate's {name} must be a number from 0 {'to 1' if name == 'top1' else 'up'}, not {limit!r}"
-                )
+        usual = {name: getattr(self, name) for name in (*_FIGURES, "score")} | {"noise": self.noise or 0}
+        for limits in (usual, *slices.values(), probes, self.metrics):
+            for name, limit in limits.items():
+                _check_limit(name, limit)
+        object.__setattr__(self, "noise", usual["noise"])
 
     def require(self, kind: str, present: Any) -> None:
         """A limit on something that was not measured would pass unseen."""
@@ -137,9 +132,14 @@ class Thresholds:
         noise, usual = result.noise or Evaluation(), {name: getattr(self, name) for name in _FIGURES}
         yield from self._of_scores("all", "", result, noise, usual)
         for name, scores in result.slices.items():
+            for threshold, limit in self.slices.get(name, {}).items():
+                if limit is not None and getattr(scores, _FIGURES[threshold][0]) is None:
+                    raise ValueError(
+                        f"This gate limits the {threshold} of the slice {name!r}, which has no such figure"
+                    )
             yield from self._of_scores("slice", name, scores, noise.slices.get(name), usual | self.slices.get(name, {}))
         # A band mixes the slices, so it gets the loosest limit of any.
-        limits = [own.get("kl", self.kl) for own in ({}, *self.slices.values())]
+        limits: list[Any] = [self.kl, *(own.get("kl", self.kl) for own in self.slices.values())]
         for band, scores in result.by_position.items() if None not in limits else ():
             yield from self._of_scores("positions", band, scores, noise.by_position.get(band), {"kl": max(limits)})
         for scope, kind in (("probe", "probes"), ("metric", "metrics")):
@@ -171,6 +171,12 @@ class Thresholds:
 
     def _allowance(self, own_damage: Any, margin: float) -> float:
         return self.noise * (margin + (abs(own_damage) if own_damage and math.isfinite(own_damage) else 0))
+
+
+def _check_limit(name: str, limit: Any) -> None:
+    most, span = (1, "to 1") if name == "top1" else (sys.float_info.max, "up")
+    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 <= limit <= most):
+        raise ValueError(f"A gate's {name} must be a number from 0 {span}, not {limit!r}")
 
 
 def _margin(interval: Interval) -> float:

@@ -103,7 +103,7 @@ _KINDS = {
 }
 
 
-class _Mode(TorchFunctionMode):
+class ProductMode(TorchFunctionMode):
     def __init__(self, handler: Callable[[Product], Tensor]) -> None:
         self._handler = handler
 
@@ -119,5 +119,5 @@ class _Mode(TorchFunctionMode):
 @contextlib.contextmanager
 def intercepted(handler: Callable[[Product], Tensor]) -> Iterator[None]:
     """Inside, `handler` gives each product's result, and compiled code runs eagerly."""
-    with torch.compiler.set_stance("force_eager"), _Mode(handler):
+    with torch.compiler.set_stance("force_eager"), ProductMode(handler):
         yield

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import os
@@ -20,6 +21,7 @@ from qpass.evidence.summary import summarize
 from qpass.evidence.text import json_ready
 from qpass.files import replace_text
 from qpass.graph.program import Program
+from qpass.graph.setup import uncompiled
 from qpass.nn import QuantizedFilters, QuantizedWeight
 from qpass.recipe import Recipe
 
@@ -70,7 +72,8 @@ class Manifest:
 
     def check(self, model: nn.Module | None = None, tokenizer: Any = None) -> None:
         """Raises unless these are the float model and the tokenizer that were quantized."""
-        if findings := provenance.source_findings(vars(self), getattr(model, "_orig_mod", model), tokenizer):
+        plain = None if model is None else uncompiled(model)
+        if findings := provenance.source_findings(vars(self), plain, tokenizer):
             raise ValueError("; ".join(map(str, findings)))
 
     def attach(self, model: nn.Module) -> None:
@@ -138,7 +141,7 @@ def recipe_fields(recipe: Recipe) -> dict[str, Any]:
 
 def environment(model: nn.Module) -> dict[str, Any]:
     """What a result of the model, as it is now, depends on."""
-    plain = getattr(model, "_orig_mod", model)
+    plain = uncompiled(model)
     layers, probe = summarize(plain).layers.values(), next(plain.parameters())
     is_compiled = plain is not model or plain._compiled_call_impl or "_torchdynamo_orig_callable" in dir(plain.forward)
     kernels = sorted({layer.kernel for layer in layers if layer.kernel})
@@ -152,7 +155,7 @@ def environment(model: nn.Module) -> dict[str, Any]:
 
 def current_manifest(model: nn.Module) -> Manifest:
     """With its gate marked if that was run on other kernels, or before the model changed."""
-    plain = getattr(model, "_orig_mod", model)
+    plain = uncompiled(model)
     if (stored := copy.deepcopy(provenance.manifest_of(plain))) is None:
         raise ValueError("This model has no manifest: it is not a result of qpass.quantize, release 0.5 or later")
     if gate := stored["gate"]:
@@ -170,6 +173,7 @@ def _machinery(where: dict[str, Any]) -> str:
     return ", ".join([*where["kernels"], where["hardware"], f"qpass {where['versions'].get('torch-qpass')}"])
 
 
+@functools.cache
 def _version(library: str) -> tuple[str, str] | None:
     try:
         return library, importlib.metadata.version(library)

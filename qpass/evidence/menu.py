@@ -62,7 +62,7 @@ class Menu:
             adapter,
             [lambda _, p: p.with_weights_rounded(), lambda site, p: p.with_input_rounded(sites.float_weight(site))],
         )
-        pinned = {name for pattern, _ in recipe.overrides for name in covered(pattern, model, "Recipe.overrides")}
+        pinned = set(overridden(recipe, model))
         heads = set(adapter.heads(model))
         self.weights = sum(site.weight_count for site in sites)
         self._names, self._options = [], []
@@ -124,6 +124,10 @@ class Menu:
 
     def is_all_float(self, choice: Choice) -> bool:
         return len(choice.protected) == sum(map(len, self._names))
+
+
+def overridden(recipe: Recipe, model: nn.Module) -> list[str]:
+    return [name for pattern, _ in recipe.overrides for name in covered(pattern, model, "Recipe.overrides")]
 
 
 def _options(

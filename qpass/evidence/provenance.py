@@ -23,7 +23,7 @@ def attach(model: nn.Module, manifest: dict[str, Any], folds: Folds | None) -> N
     if _ATTRIBUTE not in vars(model):
         model.register_state_dict_post_hook(_save)
         model.register_load_state_dict_pre_hook(_load)
-    plain = folds and {name: [list(map(tuple, fold)) for fold in own] for name, own in folds.items()}
+    plain = folds and {name: [[(*change,) for change in fold] for fold in own] for name, own in folds.items()}
     setattr(model, _ATTRIBUTE, {"manifest": manifest, "folds": plain})
 
 

@@ -18,6 +18,7 @@ from qpass.evidence.tally import UNSCORED, Answers
 from qpass.graph.adapter import Adapter, Call
 from qpass.graph.batches import Sample
 from qpass.graph.setup import private_copy
+from qpass.nn import PackedStore
 from qpass.numerics import divergence
 
 ROWS = 128
@@ -28,7 +29,6 @@ _MANY_ROWS = 8
 class Run:
     model: nn.Module
     context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    input_dtype: torch.dtype | None = None
 
     @classmethod
     def through(cls, model: nn.Module, sites: Sites, handle: Callable[[StoredSite, Product], Tensor]) -> "Run":
@@ -37,7 +37,7 @@ class Run:
     def predictions(self, call: Call, adapter: Adapter) -> tuple[torch.Size, Iterator[Tensor]]:
         """The logits' shape, and `ROWS` normalized rows at a time. Runs may take turns."""
         with self.context():
-            shape, parts = adapter.logits(self.model, pytree.tree_map_only(Tensor, self._cast, call), ROWS)
+            shape, parts = adapter.logits(self.model, call, ROWS)
         return shape, self._normalized(iter(parts))
 
     def _normalized(self, parts: Iterator[Tensor]) -> Iterator[Tensor]:
@@ -48,19 +48,28 @@ class Run:
                 return
             yield divergence.normalized(part)
 
-    def _cast(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.input_dtype) if self.input_dtype and tensor.is_floating_point() else tensor
-
 
 def in_other_precision(reference: nn.Module) -> Run:
     """The float model's own noise: a copy in bfloat16, or in float32 if it has 16 bits already."""
-    is_narrow = any(parameter.element_size() == 2 for parameter in reference.parameters())
-    dtype, twin = torch.float32 if is_narrow else torch.bfloat16, private_copy(reference, shares_weights=True)
-    # What a checkpoint holds, as loading it in that dtype would: a table of rotary frequencies stays as it is.
-    for tensor in twin.state_dict(keep_vars=True).values():
-        if isinstance(tensor, Tensor) and tensor.is_floating_point():
-            tensor.data = tensor.data.to(dtype, copy=True)
-    return Run(twin, _WideProducts, dtype)
+    dtypes = [parameter.dtype for parameter in reference.parameters() if parameter.is_floating_point()]
+    own = min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.float32)
+    other, twin = torch.float32 if own.itemsize == 2 else torch.bfloat16, private_copy(reference, shares_weights=True)
+    for module in twin.modules():
+        # As loading a checkpoint in that dtype would: what it does not hold, such as rotary frequencies, stays.
+        saved = [held for name, held in module._buffers.items() if name not in module._non_persistent_buffers_set]
+        for tensor in (*module._parameters.values(), *(() if isinstance(module, PackedStore) else saved)):
+            if tensor is not None and tensor.is_floating_point():
+                tensor.data = tensor.data.to(other, copy=True)
+    # So that a user's metric can treat it as it treats the reference.
+    twin.register_forward_pre_hook(lambda _, *inputs: _cast(inputs, other), with_kwargs=True)
+    twin.register_forward_hook(lambda _, __, output: _cast(output, own) if own.itemsize > 2 else None)
+    return Run(twin, _WideProducts)
+
+
+def _cast(values: Any, dtype: torch.dtype) -> Any:
+    return pytree.tree_map_only(
+        Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, values
+    )
 
 
 class _WideProducts(TorchFunctionMode):

@@ -81,7 +81,8 @@ def summed_by(groups: Tensor, sums: Sums) -> Sums:
 
 
 def _figures(sums: Sums) -> Sums:
-    count, figures = sums["positions"], {}
+    count = sums["positions"]
+    figures: Sums = {}
     if "kl" in sums:
         figures |= {"kl": sums["kl"].clamp(min=0) / count, "top1": 1 - sums["flips"] / count}
     for side in ("", "reference_"):

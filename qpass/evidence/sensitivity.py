@@ -21,7 +21,9 @@ from qpass.numerics import divergence
 Rounding = Callable[[StoredSite, Product], Tensor]
 Dials = list[tuple[int, StoredSite, Tensor]]  # Each with the number of its rounding.
 
-_DRAWS = 3
+_DRAWS = 4
+# In standard errors: what the terms between tokens must reach to count at all.
+_SIGNIFICANT = 4
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def estimate(
     model: nn.Module, sites: Sites, samples: Sequence[Sample], adapter: Adapter, roundings: Sequence[Rounding]
 ) -> list[dict[StoredSite, float]]:
     """For each rounding, the second-order term of each site's KL: half its error's squared product with a gradient."""
-    totals, count = [dict.fromkeys(sites, 0.0) for _ in roundings], 0
+    totals, count = [{site: _Effects() for site in sites} for _ in roundings], 0
     generator = torch.Generator().manual_seed(0)
     with in_eval_mode([model]), torch.inference_mode(False), torch.enable_grad():
         for sample in progress.track("Estimating", samples):
@@ -125,8 +127,30 @@ def estimate(
                 noise = divergence.curvature_noise(logits.detach(), generator).mul_(is_scored)
                 felt = torch.autograd.grad(logits, [dial for *_, dial in dials], noise, True, materialize_grads=True)
                 for (number, site, _), effect in _joined(dials, felt).items():
-                    totals[number][site] += effect.double().square().sum().item() / (2 * _DRAWS)
-    return [{site: total / max(count, 1) for site, total in own.items()} for own in totals]
+                    totals[number][site].add(effect, logits.shape[:-1])
+    return [{site: total.squared() / (2 * _DRAWS * max(count, 1)) for site, total in own.items()} for own in totals]
+
+
+class _Effects:
+    """The squared sum of a sequence's effects, as each token's own square and the terms between tokens.
+
+    The first are known well after a few draws. The second are mostly noise, so they count only where they stand out.
+    """
+
+    def __init__(self) -> None:
+        self._own = self._between = self._variance = 0.0
+
+    def add(self, effect: Tensor, predictions: torch.Size) -> None:
+        is_by_sequence = len(effect) == predictions[0] or effect.numel() == predictions.numel()
+        effect = effect.double().reshape(predictions[0], -1) if is_by_sequence else effect.double().reshape(-1, 1)
+        own = effect.square().sum(1)
+        self._own += own.sum().item()
+        self._between += (effect.sum(1).square() - own).sum().item()
+        self._variance += 2 * (own.square().sum() - effect.pow(4).sum()).item()
+
+    def squared(self) -> float:
+        doubt = _SIGNIFICANT**2 * max(self._variance, 0)
+        return self._own + (self._between - doubt / self._between if self._between**2 > doubt else 0)
 
 
 def _with_dials(
@@ -144,12 +168,12 @@ def _with_dials(
     return result
 
 
-def _joined(dials: Dials, felt: Sequence[Tensor]) -> dict[tuple[int, StoredSite, int], Tensor]:
+def _joined(dials: Dials, felt: Sequence[Tensor]) -> dict[tuple[int, StoredSite, torch.Size], Tensor]:
     """The layers of a site err together, since they read one rounded input."""
-    effects: dict[tuple[int, StoredSite, int], Tensor] = {}
+    effects: dict[tuple[int, StoredSite, torch.Size], Tensor] = {}
     for (number, site, _), effect in zip(dials, felt, strict=True):
-        key = number, site, effect.numel()
-        effects[key] = effects.get(key, 0) + effect.flatten().float()
+        key = number, site, effect.shape
+        effects[key] = effects.get(key, 0) + effect.float()
     return effects
 
 

@@ -6,6 +6,7 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -13,6 +14,8 @@ from torch import nn
 from qpass.graph.adapter import Adapter, Call
 from qpass.graph.program import Program
 from qpass.recipe import Recipe, settle
+
+Model = TypeVar("Model", bound=nn.Module)
 
 _STALE = object()
 _TOKENS_FOR_SMOOTHING, _TOKENS_FOR_GPTQ = 1024, 4096
@@ -86,6 +89,12 @@ def _stand_in(program: Program, is_possible: bool) -> None:
         source = "smoothing comes from random input" if program.data else "nothing is smoothed"
         effect = "random input stands in for it" if has_gptq else f"{source}, and weights are rounded to nearest"
         program.notes.append(f"No calibration data: {effect}.")
+
+
+def uncompiled(model: Model) -> Model:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, not a {type(model).__name__}")
+    return getattr(model, "_orig_mod", model)
 
 
 def private_copy(model: nn.Module, shares_weights: bool = False) -> nn.Module:

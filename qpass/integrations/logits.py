@@ -18,7 +18,7 @@ _LOGITS_AT_ONCE = 2**25
 def can_stream(model: Any, call: Call) -> bool:
     """And is worth it. A compiled model would compile again for each hook."""
     tokens, head = call.kwargs.get("input_ids"), model.get_output_embeddings()
-    if tokens is None or head is None or model._compiled_call_impl is not None:
+    if tokens is None or head is None or model._compiled_call_impl:
         return False
     return tokens.numel() * model.config.get_text_config().vocab_size > _LOGITS_AT_ONCE
 

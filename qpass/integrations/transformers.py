@@ -122,10 +122,15 @@ class TransformersAdapter(Adapter):
 
     def finish(self, model: Any) -> None:
         model.save_pretrained = _refuse_to_save
+        model.tie_weights = _leave_tied
 
 
 def _is_decoder(model: Any) -> bool:
     return model.can_generate() and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
+
+
+def _leave_tied(*args: Any, **kwargs: Any) -> None:
+    """Tied layers are views of one store already."""
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:

@@ -1,8 +1,12 @@
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import qpass
+from qpass.integrations import logits as streaming
 from tests.models import OwnTransformer, logits, mlp, text_batches, tiny, tokens
 
 
@@ -49,3 +53,101 @@ def test_other_models_have_no_perplexity(model, batch):
     assert result.perplexity is None and result.positions == 24 and 0 <= result.kl < 1e-3
     with pytest.raises(ValueError, match="reference="):
         qpass.evaluate(model, data=[batch])
+
+
+def test_slices_and_positions_are_the_scores_of_their_own_data():
+    model, other = tiny("llama"), tiny("llama", initializer_range=0.03)
+    data = {"short": [tokens(3, 20)], "long": [tokens(2, 60, seed=1)]}
+    result = qpass.evaluate(other, reference=model, data=data)
+    for name, own in data.items():
+        assert result.slices[name].kl == pytest.approx(qpass.evaluate(other, reference=model, data=own).kl)
+    ours, theirs = (logits(each, data["long"][0])[:, 32:-1].log_softmax(-1) for each in (other, model))
+    late = result.by_position["32-63"]
+    assert late.positions == 2 * 27 and sum(band.positions for band in result.by_position.values()) == result.positions
+    assert late.kl == pytest.approx((theirs.exp() * (theirs - ours)).sum(-1).mean().item(), rel=1e-4)
+    assert "slice long" in str(result) and json.dumps(result.to_dict(), allow_nan=False)
+
+
+def test_intervals_cover_the_truth_as_often_as_they_say():
+    model, other = tiny("llama"), tiny("llama", initializer_range=0.03)
+    truth = qpass.evaluate(other, reference=model, data=[tokens(3000, 6, seed=999)]).kl
+    intervals = [qpass.evaluate(other, model, data=[tokens(16, 6, seed)]).intervals["kl"] for seed in range(100)]
+    assert 88 <= sum(low <= truth <= high for low, high in intervals) <= 99
+
+
+class Given(nn.Module):
+    def __init__(self, columns):
+        super().__init__()
+        self.columns = columns
+
+    def forward(self, x):
+        return x[:, self.columns]
+
+
+def test_a_classifier_has_accuracy_flips_and_calibration():
+    # The chance of class 1, by the model and by its reference; then the label.
+    cases = torch.tensor([[0.9, 0.9, 1], [0.9, 0.9, 1], [0.9, 0.3, 0], [0.3, 0.9, 1], [0.3, 0.9, 0], [0.3, 0.3, 0]])
+    x = torch.stack([1 - cases[:, 0], cases[:, 0], 1 - cases[:, 1], cases[:, 1]], 1).log()
+    result = qpass.evaluate(Given([0, 1]), reference=Given([2, 3]), data=[(x, cases[:, 2].long())])
+    assert (result.flips, result.right_to_wrong, result.wrong_to_right) == (3, 2, 1)
+    assert (result.accuracy, result.reference_accuracy) == pytest.approx((4 / 6, 5 / 6))
+    assert result.ece == pytest.approx((abs(0.9 - 2 / 3) + abs(0.7 - 2 / 3)) / 2)
+    assert result.reference_ece == pytest.approx((4 * abs(0.9 - 3 / 4) + 2 * abs(0.7 - 1)) / 6)
+    assert qpass.evaluate(Given([0, 1]), data=[(x, cases[:, 2].long())]).accuracy == result.accuracy
+    with pytest.raises(ValueError, match="label 2"):
+        qpass.evaluate(Given([0, 1]), data=[(x, cases[:, 2].long() + 1)])
+
+
+@pytest.mark.parametrize("columns", [0, [0]])
+def test_a_lone_output_is_not_always_perfect(columns):
+    x = torch.tensor([[1.0, 3.0], [1.0, -1.0]])
+    result = qpass.evaluate(Given(columns), reference=Given([1]), data=[x])
+    assert (result.kl, result.top1) == (2, 0.5)
+
+
+def test_a_metric_is_compared_case_by_case_and_has_the_float_noise():
+    model, x = mlp(16, 32, 5), torch.randn(200, 16)
+    q = qpass.quantize(model, "w4a16")
+    metrics = {"first": lambda each: each(x)[:, 0].numpy(), "constant": lambda each: 3}
+    result = qpass.evaluate(q, reference=model, metrics=metrics, noise=True)
+    change, score = (logits(q, x) - logits(model, x))[:, 0], result.metrics["first"]
+    assert (score.change, score.trials) == (pytest.approx(change.mean().item(), abs=1e-6), 200)
+    assert score.interval.high - score.interval.low == pytest.approx(
+        2 * 1.97 * change.std().item() / 200**0.5, rel=0.15
+    )
+    assert result.metrics["constant"].change == 0 and 0 < abs(result.noise.metrics["first"].change) < 1e-2
+    with pytest.raises(TypeError, match="'text'"):
+        qpass.evaluate(q, metrics={"text": lambda each: "good"})
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_noise_is_that_of_a_bfloat16_checkpoint(family, tmp_path):
+    model, data = tiny(family), text_batches(2)
+    model.save_pretrained(tmp_path)
+    narrow = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    expected = qpass.evaluate(narrow, reference=model, data=data).kl
+    assert qpass.evaluate(model, reference=model, data=data, noise=True).noise.kl == pytest.approx(expected, rel=0.05)
+    assert model.dtype == torch.float32
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gpt2"])
+def test_long_texts_never_have_all_their_logits_at_once(family, monkeypatch):
+    capping = {"final_logit_softcapping": 0.5} if family == "gemma3" else {}
+    model, data = tiny(family, **capping), [tokens(10, 50)]
+    q = qpass.quantize(model, "w4a8")
+    whole = qpass.evaluate(q, reference=model, data=data, isolate=True)
+    monkeypatch.setattr(streaming, "_LOGITS_AT_ONCE", 1)
+    sizes = []
+    with model.lm_head.register_forward_hook(lambda _, __, output: sizes.append(output[..., 0].numel())):
+        parted = qpass.evaluate(q, reference=model, data=data, isolate=True)
+    assert max(sizes) == 128
+    assert (parted.kl, parted.perplexity) == pytest.approx((whole.kl, whole.perplexity), rel=1e-3)
+    assert parted.isolation["weights"].kl == pytest.approx(whole.isolation["weights"].kl, rel=1e-3)
+
+
+def test_overlap_with_calibration_is_refused_unless_allowed():
+    model, data = tiny("llama"), text_batches()
+    q = qpass.quantize(model, calibration=data)
+    with pytest.raises(ValueError, match="overlap"):
+        qpass.evaluate(q, reference=model, data=[tokens(), data[2][1:2]])
+    assert qpass.evaluate(q, reference=model, data=data, allow_overlap=True).kl < 1e-4

@@ -44,10 +44,7 @@ def log_likelihoods(model):
     return model(ids).logits[:, -3:-1].log_softmax(-1).gather(-1, ids[:, -2:, None]).view(len(DOCUMENTS), 2, 2).sum(-1)
 
 
-TIES_AGAIN = pytest.mark.xfail(raises=AttributeError, reason="HFLM calls tie_weights(), which wants parameters")
-
-
-@pytest.mark.parametrize("family", ["qwen2", pytest.param("llama", marks=TIES_AGAIN)])
+@pytest.mark.parametrize("family", ["qwen2", "llama"])
 def test_the_metric_gives_each_documents_score(family, task_folder):
     manager = TaskManager(include_path=task_folder, include_defaults=False)
     # The harness files a document's log-likelihood under the name of what it later makes of them all.

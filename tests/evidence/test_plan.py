@@ -6,9 +6,8 @@ import torch
 import transformers as hf
 
 import qpass
-from qpass.evidence.plan import make_plan
+from qpass import plan
 from qpass.evidence.summary import stored_bytes
-from qpass.integrations.shapes import TransformersOutline
 from tests.models import FAMILIES, tiny, tokens
 
 DECODER = FAMILIES["qwen2"][1]
@@ -18,10 +17,6 @@ WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_atten
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 12}
 # Data and search change no size, and take time.
 QUICK = {"rounding": "nearest", "smoothing": None, "clip_search": False}
-
-
-def plan(config=None, recipe=None, **workload):
-    return make_plan(None if config is None else TransformersOutline(config), recipe, **workload)
 
 
 def built(kind, **fields):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qpass.evidence.intercept import Product, _Mode
+from qpass.evidence.intercept import Product, ProductMode
 from qpass.evidence.sites import Sites, StoredSite
 from qpass.graph.adapter import Call
 from qpass.nn import PackedStore
@@ -27,7 +27,7 @@ def sites_that_clip(model: nn.Module) -> list[StoredSite]:
     return [site for site, own in held if own.rounds_input and not (own.input_scale is None and own.input_clip is None)]
 
 
-class Counter(_Mode):
+class Counter(ProductMode):
     """Watches the products of its own thread, where `intercepted` would stop every thread's compiled code."""
 
     def __init__(self, sites: list[StoredSite], is_real: np.ndarray | None, most_rows: int | None) -> None:
