@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench-accuracy bench-speed bench-chart bench-onnx bench-gpu
+.PHONY: demo test lint bench-accuracy bench-speed bench-chart bench-onnx bench-evidence bench-gpu
 
 demo: .venv/has-transformers
 	$(BIN)/python -m qpass.demo
@@ -31,6 +31,10 @@ bench-onnx: .venv/peers
 	$(BIN)/python -m bench.onnx_decoder --data "$(DATA)" $(ARGS)
 	$(BIN)/python -m bench.onnx_encoder --data "$(DATA)" $(ARGS)
 	$(BIN)/python -m bench.onnx_images $(ARGS)
+
+# ARGS starts with budget, sensitivity or failures.
+bench-evidence: .venv/has-dev
+	$(BIN)/python -m bench.evidence --data "$(DATA)" $(ARGS)
 
 bench-gpu: .venv/has-dev
 	$(BIN)/python -m bench.gpu $(ARGS)

@@ -1,4 +1,4 @@
-"""Mixed precision, the estimate of sensitivity, and staged failures at a gate, on a real model. The head stays float."""
+"""Mixed precision, the estimate of sensitivity, and staged failures at a gate. The head stays float."""
 
 import argparse
 import collections

@@ -87,6 +87,7 @@ class Thresholds:
     probes: Any = field(default_factory=dict, hash=False)  # Those to run; as a mapping, each with its limit.
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     noise: float = 1
+    strict: bool = False  # A gap in calibration fails, even where it crosses no threshold.
 
     def __post_init__(self) -> None:
         slices = {name: dict(own) if isinstance(own, Mapping) else {"kl": own} for name, own in self.slices.items()}
@@ -115,7 +116,7 @@ class Thresholds:
         if not (checks := tuple(self._checks(evaluation))):
             raise ValueError("No threshold of this gate applies to this evaluation. Was it made with reference=?")
         failed = [check for check in checks if not check.passed]
-        blamed = [finding for finding in evaluation.findings if finding.is_fatal or _explains(finding, failed)]
+        blamed = [found for found in evaluation.findings if self.strict or found.is_fatal or _explains(found, failed)]
         warnings = tuple(str(finding) for finding in evaluation.findings if finding not in blamed)
         blamed += _hidden_by_the_average(checks)
         return Verdict(

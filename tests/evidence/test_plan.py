@@ -93,13 +93,12 @@ def test_quantized_weights_are_those_of_the_summary(build, recipe):
 )
 def test_cache_is_that_of_a_real_run(build):
     model = build()
-    outline = TransformersOutline(model)
     for length in (5, 20):
         with torch.no_grad():
             output = model(tokens(3, length), use_cache=True)
         cache = next(value for value in output.values() if isinstance(value, hf.Cache))
         held = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
-        assert make_plan(outline, batch=3, tokens=length).cache == held
+        assert plan(model, batch=3, tokens=length).cache == held
 
 
 def test_a_cache_of_windows_never_overtakes_and_an_encoder_has_none():

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jinja2
+
 from qpass.evidence.compare import Comparison
 from qpass.evidence.layers import LayerReport
 from qpass.evidence.manifest import Manifest
@@ -36,8 +38,6 @@ class Point(NamedTuple):
 
 
 def render(contents: Contents) -> str:
-    import jinja2
-
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
