@@ -49,7 +49,7 @@ def folded(column: Any) -> str:
 
 def record_of(item: Any, fields: Fields) -> Record:
     if isinstance(item, Mapping):
-        return _from_columns(item, fields)
+        return _from_columns(dict(item), fields)
     if isinstance(item, str):
         return Record(item)
     return Record(conversations.from_turns(item) if conversations.are_turns(item) else Batch(item))

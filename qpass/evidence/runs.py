@@ -99,7 +99,6 @@ def answers_to(sample: Sample, shape: torch.Size, model: nn.Module, adapter: Ada
 
 
 def _class_numbers(labels: Tensor | list[str], classes: int, model: nn.Module, adapter: Adapter) -> Tensor:
-    """A negative label marks a sample that has none."""
     if not isinstance(labels, Tensor):
         known = {name.casefold(): number for name, number in adapter.class_numbers(model).items()}
         if unknown := [label for label in labels if label.casefold() not in known]:
@@ -107,7 +106,7 @@ def _class_numbers(labels: Tensor | list[str], classes: int, model: nn.Module, a
         labels = torch.tensor([known[label.casefold()] for label in labels])
     if labels.max() >= classes:
         raise ValueError(f"data= has the label {labels.max()}, but the model's classes are 0 to {classes - 1}")
-    return labels.cpu().long().flatten().where(labels.cpu().flatten() >= 0, UNSCORED)
+    return labels.cpu()
 
 
 @contextlib.contextmanager

@@ -54,10 +54,6 @@ def samples_from(data: Any, argument: str, model: nn.Module, adapter: Adapter, t
     return samples
 
 
-def calls_from(data: Any, argument: str, model: nn.Module, adapter: Adapter, tokenizer: Any = None) -> list[Call]:
-    return [sample.call for sample in samples_from(data, argument, model, adapter, tokenizer)]
-
-
 def as_call(batch: Any, argument: str, model: nn.Module) -> Call:
     """Arguments go by name where they can, so that a mask is known for one wherever it was passed."""
     if isinstance(batch, Mapping):

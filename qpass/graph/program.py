@@ -111,6 +111,7 @@ class UnsignedLayer:
     recipe: Recipe
     groups: int
     grids: dict[Role, UnsignedGrid] = field(default_factory=dict)
+    clip_rate: float | None = None
     rounded: Operands | None = None
 
     @property

@@ -15,6 +15,7 @@ from qpass.graph.replay import ValueOf
 from qpass.graph.stages import Stage
 from qpass.kernels.operands import Operands
 from qpass.numerics import packing
+from qpass.numerics.activations import ActivationGrid
 from qpass.numerics.curvature import SecondMoments
 from qpass.numerics.kernel_rounding import round_kernels
 from qpass.numerics.patches import Window, as_matrix, for_each_weight
@@ -35,7 +36,9 @@ class _PatchObserver:
     """The mean patch of the multiplied input, and for GPTQ the patches' second moments."""
 
     def __init__(self, layer: UnsignedLayer) -> None:
-        self._multiplier = layer.grids["input"].multiplier
+        self._grid = layer.grids["input"]
+        self._multiplier = self._grid.multiplier
+        self.clipped = self.values = 0
         self._generator = torch.Generator().manual_seed(0)
         self._kernel = layer.weight.parameter.shape[2:]
         self._sum, self._count = self._multiplier.new_zeros(*self._kernel, len(self._multiplier)), 0
@@ -49,6 +52,9 @@ class _PatchObserver:
 
     def update(self, stage: Stage, value_of: ValueOf) -> None:
         x = value_of(stage.sources[0]).to(self._multiplier)
+        steps = (x.movedim(1, -1) if self._kernel else x) * self._multiplier - self._grid.middle
+        self.clipped += int(ActivationGrid(scale=self._grid.scale).clipped(steps).sum())
+        self.values += x.numel()
         settings: Any = stage.node.args[3:]
         patches = Window.of(self._kernel, *settings).patches(x) if self._kernel else x
         places = patches.shape[: len(self._kernel) + 1]
@@ -70,6 +76,7 @@ def round_convolutions(program: Program) -> None:
     probes = {trace: _probes(stages, observers) for trace, stages in program.stages.items()}
     run_probes(program, "Rounding convolutions", probes)
     for layer, observer in observers.items():
+        layer.clip_rate = observer.clipped / max(observer.values, 1)
         layer.rounded = _rounded(layer, observer, program).to(layer.weight.parameter.device)
     stages = [stage for stages in program.stages.values() for stage in stages]
     program.record({stage.layer.weight.parameter for stage in stages if stage.norm}, "batch norm folds in on export")

@@ -87,7 +87,7 @@ def test_a_broken_task_under_an_unchanged_average(model):
 def test_stale_scales_after_a_fine_tune(model):
     q, tuned = qpass.quantize(model, STATIC, calibration=kinds(0), tokenizer=TOKENIZER), copy.deepcopy(model)
     tuned(tokens(), labels=tokens()).loss.backward()
-    torch.optim.SGD(tuned.parameters(), lr=1e-4).step()
+    torch.optim.SGD(tuned.parameters(), lr=1e-6).step()
     verdict = GATE.check(q, tuned, data=kinds(100), tokenizer=TOKENIZER)
     assert not verdict and not failed(verdict) and verdict.causes == ("stale scales",)
     with pytest.warns(UserWarning, match="stale scales"):
@@ -126,12 +126,12 @@ def test_another_template_fails_whatever_the_figures(model):
 
 def test_a_gap_that_does_no_harm_is_a_warning(model):
     q = qpass.quantize(model, calibration=kinds(0)["prose"], tokenizer=TOKENIZER)
-    verdict = GATE.check(q, model, data=kinds(100), tokenizer=TOKENIZER)
+    verdict = qpass.Gate().check(q, model, data=kinds(100), tokenizer=TOKENIZER)
     assert verdict and {warning.partition(":")[0] for warning in verdict.warnings} == {
         "calibration text",
         "chat template",
     }
-    strict = replace(GATE, strict=True).judge(verdict.evaluation)
+    strict = qpass.Gate(strict=True).judge(verdict.evaluation)
     assert not strict and set(strict.causes) == {"calibration text", "chat template"}
 
 

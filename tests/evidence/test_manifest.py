@@ -109,3 +109,14 @@ def test_a_gate_passed_on_other_kernels_is_marked(monkeypatch):
     assert qpass.manifest(tuned).gate["status"] == "passed, before the model changed"
     monkeypatch.setattr(ops, "kernel_for", lambda codes: ops.Kernel(ops.TWIN, None))
     assert not qpass.manifest(q).gate["is_current"] and "now torch twin" in str(qpass.manifest(q))
+
+
+@pytest.mark.parametrize("recipe", ["w4a4", replace(qpass.PRESETS["w8a8-static"], observer="percentile")])
+def test_its_clip_rates_are_those_of_the_calibration_data(recipe):
+    cases = [(mlp(64, 8), torch.randn(2000, 64) ** 3, "torch")]
+    if recipe != "w4a4":
+        cases.append((torch.nn.Sequential(torch.nn.Conv2d(4, 8, 3)), torch.randn(64, 4, 24, 24) ** 3, "onnx"))
+    for model, x, target in cases:
+        q = qpass.quantize(model, recipe, calibration=[x], target=target)
+        seen = qpass.evaluate(q, model, data=[x], layers=True, allow_overlap=True).layers["0"].clip_rate
+        assert 0 < seen == pytest.approx(qpass.manifest(q).layers["0"]["clip_rate"], rel=0.2)
