@@ -20,6 +20,7 @@ from qpass.evidence.sensitivity import Sensitivity
 from qpass.evidence.summary import Summary, has_record, summarize
 from qpass.graph.batches import samples_from
 from qpass.integrations import adapter_for
+from qpass.nn import is_quantized
 
 
 def summary(model: nn.Module) -> Summary:
@@ -62,7 +63,7 @@ def evaluate(
     for finding in result.findings:
         if finding.is_fatal:
             warnings.warn(str(finding), stacklevel=2)
-    if reference is not None and not allow_overlap:
+    if reference is not None and not allow_overlap and not any(finding.is_fatal for finding in result.findings):
         provenance.note(uncompiled(model), evaluation=result.to_dict())
     return result
 
@@ -100,18 +101,24 @@ class Gate(Thresholds):
         data: Any = None,
         tokenizer: Any = None,
         metrics: Mapping[str, Metric] | None = None,
+        allow_overlap: bool = False,
     ) -> Verdict:
         """Evaluates the model, with this gate's probes, and stores the verdict in its manifest."""
-        return checked(self, model, reference, exam_for(model, data, tokenizer, list(self.probes), metrics))
+        exam = exam_for(model, data, tokenizer, list(self.probes), metrics)
+        return checked(self, model, reference, exam, allow_overlap=allow_overlap)
 
 
 def checked(gate: Gate, model: nn.Module, reference: nn.Module, exam: Exam, **options: bool) -> Verdict:
-    uncompiled(reference)
+    if is_quantized(uncompiled(reference)) or reference is model:
+        raise ValueError("A gate measures against the float model, which this reference is not")
     gate.require("slices", dict.fromkeys(sample.slice for sample in exam.samples if sample.slice is not None))
     gate.require("metrics", exam.metrics)
+    if not exam.samples and gate.kl is not None:
+        raise ValueError("This gate limits the KL divergence: pass data=, or make it with kl=None")
     verdict = gate.judge(evaluating.evaluate(model, reference, exam, noise=gate.noise > 0, **options))
     if has_record(plain := uncompiled(model)):
-        where = {"environment": environment(model), "state": provenance.state_of(plain)}
+        where: dict[str, Any] = {"environment": environment(model), "state": provenance.state_of(plain)}
+        where["allow_overlap"] = options.get("allow_overlap", False)
         provenance.note(plain, evaluation=verdict.evaluation.to_dict(), gate=verdict.to_dict() | where)
     return verdict
 

@@ -1,7 +1,6 @@
 """Mixed precision: the best model of a size, or the smallest under a KL divergence."""
 
 import functools
-import glob
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from qpass.evidence.evaluate import Exam, evaluate
-from qpass.evidence.menu import Choice, Grid, Menu, overridden
+from qpass.evidence.menu import Choice, Grid, Menu
 from qpass.evidence.summary import summarize
 from qpass.graph.adapter import Adapter
 from qpass.graph.batches import Sample
@@ -72,7 +71,7 @@ class Search:
         trial = min(grids, key=lambda grid: abs(grid["weight_bits"] - _PILOT_BITS))
         # What the user's overrides name is not ours to choose for, so it keeps the grid that they build on.
         usual = {field: getattr(self.recipe, field) for field in trial}
-        kept = dict.fromkeys(map(glob.escape, overridden(self.recipe, self.model)), usual) | dict(self.recipe.overrides)
+        kept = {pattern: usual | dict(changes) for pattern, changes in self.recipe.overrides}
         quick = replace(self.recipe, **trial, curvature=False, correction=None, overrides=kept)
         pilot = self.build(quick, (), self._spread(self.calibration, _TOKENS_FOR_PILOT))
         # From the other end, so that where there is enough data, the pilot was not fitted to it.
@@ -145,24 +144,26 @@ class Search:
     def _spread(self, samples: list[Sample], tokens: int) -> list[Sample]:
         """About so many tokens, from all through the data."""
         held = self.adapter.count_tokens(self.model, [sample.call for sample in samples])
+        if held and held > 2 * tokens * len(samples):
+            samples = [part for sample in samples for part in _rows(sample, held // tokens)]
         return samples[:: max(1, held // tokens if held else len(samples) // _SAMPLES_OF_OTHER_DATA)]
 
 
 def held_out_split(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
     """Calibration data, and every fourth sample. Too few batches are parted into their rows first."""
     if len(samples) < 2 * _HELD_OUT_SHARE:
-        samples = [row for sample in samples for row in _rows(sample)]
+        samples = [row for sample in samples for row in _rows(sample, 2 * _HELD_OUT_SHARE)]
     if len(samples) < 2:
         raise ValueError("max_kl= is measured on held-out data: pass held_out=, or more calibration samples to split")
     step = min(_HELD_OUT_SHARE, len(samples))
     return [sample for index, sample in enumerate(samples, 1) if index % step], samples[step - 1 :: step]
 
 
-def _rows(sample: Sample) -> list[Sample]:
+def _rows(sample: Sample, most: int) -> list[Sample]:
     tensors = sample.call.tensors()
     if any(tensor.ndim < 2 or len(tensor) != len(tensors[0]) for tensor in tensors):
         return [sample]
-    parts = min(len(tensors[0]), 2 * _HELD_OUT_SHARE)
+    parts = min(len(tensors[0]), most)
     pieces = (pytree.tree_map_only(Tensor, functools.partial(_part, parts, i), sample.call) for i in range(parts))
     return [Sample(call, sample.slice) for call in pieces]
 

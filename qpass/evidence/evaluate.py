@@ -51,7 +51,8 @@ def evaluate(
     plain_reference: Any = None if reference is None else uncompiled(reference)
     if reference is None and (isolate or layers or noise):
         raise ValueError("isolate=, layers= and noise= compare with the float model: pass reference=")
-    findings = [*provenance.findings(plain, plain_reference, exam.tokenizer), *_gaps(plain, exam, allow_overlap)]
+    # A manifest that does not fit the model says nothing of its calibration either.
+    findings = provenance.findings(plain, plain_reference, exam.tokenizer) or _gaps(plain, exam, allow_overlap)
     runs = {"together": Run(model)}
     if isolate or layers:
         sites = Sites(plain, plain_reference)
@@ -105,11 +106,11 @@ def _tallies(runs: dict[str, Run], reference: Run | None, model: nn.Module, exam
         answers = answers_to(sample, shapes[0], model, exam.adapter, sequences)
         if reference is None and answers.targets is None:
             raise ValueError("This model predicts no next token, and the data has no labels: pass reference=")
-        for index, logs in enumerate(zip(*streams, strict=True)):
-            own = answers(slice(index * ROWS, (index + 1) * ROWS))
-            theirs = None if reference is None else logs[-1].to(logs[0].device)
-            for tally, ours in zip(tallies.values(), logs, strict=False):
-                tally.add(ours.to(logs[0].device), theirs, own, sample.slice)
+        for index, outputs in enumerate(zip(*streams, strict=True)):
+            own, device = answers(slice(index * ROWS, (index + 1) * ROWS)), outputs[0].logs.device
+            theirs = None if reference is None else outputs[-1].to(device)
+            for tally, ours in zip(tallies.values(), outputs, strict=False):
+                tally.add(ours.to(device), theirs, own, sample.slice)
         sequences += shapes[0][0]
     if exam.samples and not tallies["together"]:
         raise ValueError("data= has no position with a next token to predict")

@@ -9,7 +9,14 @@ from qpass.evidence.layers import LayerReport
 from qpass.evidence.scores import Score, Scores
 from qpass.evidence.text import json_ready, table, with_interval
 
-_COLUMNS = {"kl": "KL", "top1": "top-1", "perplexity": "perplexity", "accuracy": "accuracy", "ece": "ECE"}
+_COLUMNS = {
+    "kl": "KL",
+    "top1": "top-1",
+    "nrmse": "NRMSE",
+    "perplexity": "perplexity",
+    "accuracy": "accuracy",
+    "ece": "ECE",
+}
 
 
 @dataclass(frozen=True)

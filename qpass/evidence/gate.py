@@ -18,6 +18,7 @@ _FIGURES = {
     "kl": ("kl", "KL"),
     "perplexity": ("perplexity_rise", "the rise in perplexity"),
     "top1": ("top1", "top-1 disagreement"),
+    "nrmse": ("nrmse", "the outputs' relative error"),
     "accuracy": ("accuracy_drop", "the drop in accuracy"),
     "ece": ("ece_rise", "the rise in calibration error"),
 }
@@ -80,10 +81,11 @@ class Thresholds:
     kl: float | None = 0.05
     perplexity: float | None = 0.05
     top1: float | None = None  # The least agreement.
+    nrmse: float | None = 0.25
     accuracy: float | None = 0.01
     ece: float | None = 0.02
     score: float | None = 0.05  # For a probe or metric that has no limit of its own.
-    slices: Mapping[str, Any] = field(default_factory=dict, hash=False)  # A KL, or a mapping of the first five.
+    slices: Mapping[str, Any] = field(default_factory=dict, hash=False)  # A KL, or a mapping of the first six.
     probes: Any = field(default_factory=dict, hash=False)  # Those to run; as a mapping, each with its limit.
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     noise: float = 1
@@ -113,11 +115,22 @@ class Thresholds:
         """The verdict on an evaluation that was made with a reference."""
         for kind in ("slices", "probes", "metrics"):
             self.require(kind, getattr(evaluation, kind))
+        for threshold, (figure, _) in _FIGURES.items():
+            limit, usual = getattr(self, threshold), getattr(Thresholds, threshold)
+            if limit not in (None, usual) and getattr(evaluation, figure) is None:
+                raise ValueError(f"This gate limits the {threshold}, but the evaluation has no such figure")
         if not (checks := tuple(self._checks(evaluation))):
-            raise ValueError("No threshold of this gate applies to this evaluation. Was it made with reference=?")
+            raise ValueError(
+                "No threshold of this gate applies: it needs a reference, and data or a task that that can do"
+            )
         failed = [check for check in checks if not check.passed]
         blamed = [found for found in evaluation.findings if self.strict or found.is_fatal or _explains(found, failed)]
         warnings = tuple(str(finding) for finding in evaluation.findings if finding not in blamed)
+        warnings += tuple(
+            f"the float model scores 0 on the probe {name!r}, so it checks nothing"
+            for name, score in evaluation.probes.items()
+            if score.reference == 0
+        )
         blamed += _hidden_by_the_average(checks)
         return Verdict(
             passed=not failed and not blamed,
@@ -146,7 +159,8 @@ class Thresholds:
         for scope, kind in (("probe", "probes"), ("metric", "metrics")):
             for name, score in getattr(result, kind).items():
                 limit = getattr(self, kind).get(name, self.score)
-                yield from self._of_score(scope, name, score, getattr(noise, kind).get(name), limit)
+                if scope == "metric" or score.reference != 0:
+                    yield from self._of_score(scope, name, score, getattr(noise, kind).get(name), limit)
 
     def _of_scores(
         self, scope: str, name: str, scores: Scores, noise: Scores | None, limits: Mapping[str, float | None]
@@ -156,18 +170,17 @@ class Thresholds:
             value, own = getattr(scores, figure), getattr(noise, figure, None)
             if limit is None or value is None:
                 continue
-            margin = _margin(scores.intervals[figure])
             if threshold == "top1":
                 value, limit, own = 1 - value, 1 - limit, None if own is None else 1 - own
-            if threshold in ("kl", "perplexity"):
-                margin = min(margin, limit)  # One ruined sequence widens the interval enough to excuse itself.
+            one_case = 1 / scores.positions if threshold in ("top1", "accuracy", "ece") else 0
+            margin = _margin(scores.intervals[figure], max(limit, one_case))
             yield Check(scope, name, title, value, limit, self._allowance(own, margin))
 
     def _of_score(
         self, scope: str, name: str, score: Score, noise: Score | None, limit: float | None
     ) -> Iterator[Check]:
         if limit is not None and score.change is not None:
-            allowance = self._allowance(noise and noise.change, _margin(score.interval))
+            allowance = self._allowance(noise and noise.change, _margin(score.interval, max(limit, 1 / score.trials)))
             yield Check(scope, name, "the drop in score", 0 - score.change, limit, allowance)
 
     def _allowance(self, own_damage: Any, margin: float) -> float:
@@ -180,8 +193,9 @@ def _check_limit(name: str, limit: Any) -> None:
         raise ValueError(f"A gate's {name} must be a number from 0 {span}, not {limit!r}")
 
 
-def _margin(interval: Interval) -> float:
-    return (interval.high - interval.low) / 2 if all(map(math.isfinite, interval)) else 0
+def _margin(interval: Interval, most: float) -> float:
+    """Bounded, or a few ruined cases would widen the interval enough to excuse themselves."""
+    return min((interval.high - interval.low) / 2, most) if all(map(math.isfinite, interval)) else 0
 
 
 def _explains(finding: Finding, failed: list[Check]) -> bool:

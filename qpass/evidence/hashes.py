@@ -16,8 +16,17 @@ _SAMPLE_TEXT = "The 2 cafés' Prices rose 1234.5%,\n\tdidn't they?  x_y = {'Z': 
 
 
 def weights_hash(model: nn.Module) -> str:
-    """Of the float parameters' names and values. Widening their dtype does not change it."""
-    return _tensors_hash(dict(model.named_parameters()))
+    """Of the names and values of what it saves, but for its stores. Widening their dtype does not change it."""
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    for path, module in model.named_modules():
+        if not isinstance(module, PackedStore):
+            tensors |= {f"{path}.{name}": buffer for name, buffer in saved_buffers(module).items()}
+    return _tensors_hash(tensors)
+
+
+def saved_buffers(module: nn.Module) -> dict[str, Tensor]:
+    unsaved = getattr(module, "_non_persistent_buffers_set", ())
+    return {name: buffer for name, buffer in module.named_buffers(recurse=False) if name not in unsaved}
 
 
 def codes_hash(model: nn.Module) -> str:

@@ -110,7 +110,8 @@ def source_of(model: nn.Module, program: Program) -> dict[str, Any]:
 def attach_manifest(model: nn.Module, program: Program, folds: provenance.Folds, **request: Any) -> None:
     """`request` has the sections that say what was asked for."""
     summary, source = summarize(model), request["source"]
-    clip_rates = {site.name: site.clip_rate for site in (*program.sites, *program.unsigned.values())}
+    clip_rates = {site.name: site.clip_rate for site in program.sites}
+    clip_rates |= {layer.name: layer.clip_rate for layer in program.unsigned.values()}
     recipes = {name: program.recipes[parameter] for parameter, names in program.names.items() for name in names}
     stored = [layer for site in Sites(model) for layer in site.layers]
     protected = {name: "; ".join(layer.remarks) for name, layer in summary.layers.items() if layer.site is None}

@@ -26,7 +26,7 @@ from qpass.recipe import Recipe, settle
 Grid = dict[str, Any]
 
 _WEIGHT_ROWS = 128
-_ACTIVATION_FIELDS = ("activation_bits", "activation_symmetric", "activation_clip")
+_FINE_INPUT = {"activation_bits": 8, "activation_symmetric": True, "activation_clip": "auto"}
 
 
 class Option(NamedTuple):
@@ -62,7 +62,7 @@ class Menu:
             adapter,
             [lambda _, p: p.with_weights_rounded(), lambda site, p: p.with_input_rounded(sites.float_weight(site))],
         )
-        pinned = set(overridden(recipe, model))
+        pinned = {name for pattern, _ in recipe.overrides for name in covered(pattern, model, "Recipe.overrides")}
         heads = set(adapter.heads(model))
         self.weights = sum(site.weight_count for site in sites)
         self._names, self._options = [], []
@@ -72,13 +72,9 @@ class Menu:
                 options = [Option({}, site.store.plain_bytes(), of_weights[site] + of_inputs[site])]
             else:
                 is_head = any(model.get_parameter(name) in heads for name in names)
-                own = settled.for_layer([], is_head)
-                kept = {
-                    name: getattr(own, name)
-                    for name in _ACTIVATION_FIELDS
-                    if own.activation_bits != recipe.activation_bits
-                }
-                overrides = [grid | kept for grid in grids]
+                # Nothing is gained by a coarse input to the head, or to 8-bit weights.
+                fine = _FINE_INPUT if recipe.activation_bits < 8 else {}
+                overrides = [grid | fine if is_head or grid["weight_bits"] == 8 else grid for grid in grids]
                 options = _options(site, sites, settled, overrides, of_weights[site], of_inputs[site])
             self._names.append([glob.escape(name) for name in names])
             self._options.append(options)
@@ -126,10 +122,6 @@ class Menu:
         return len(choice.protected) == sum(map(len, self._names))
 
 
-def overridden(recipe: Recipe, model: nn.Module) -> list[str]:
-    return [name for pattern, _ in recipe.overrides for name in covered(pattern, model, "Recipe.overrides")]
-
-
 def _options(
     site: StoredSite, sites: Sites, recipe: Recipe, overrides: list[Grid], of_weights: float, of_input: float
 ) -> list[Option]:
@@ -145,6 +137,8 @@ def _options(
     options = [Option(None, weight.nbytes, 0)]
     for override in overrides:
         own = settle(recipe.for_layer([override], False), False, False)
-        kl = of_weights * error(weight_grid(own)) / of_pilot + of_input
+        kl = of_weights * error(weight_grid(own)) / of_pilot + of_input * 4.0 ** (
+            stored.input_bits - own.activation_bits
+        )
         options.append(Option(override, site_bytes(own, *weight.shape), kl))
     return options

@@ -7,6 +7,7 @@ differently, where two cuts of one text agree until either of them ends.
 import base64
 import hashlib
 import itertools
+import math
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from qpass.evidence.rows import Row
 _SHINGLE = 16  # Tokens under one hash.
 _MOST_SHINGLES, _MOST_ROWS = 3072, 4096
 _TRIVIAL_ROW = 12  # Identical rows with fewer tokens of their own can be chance.
+_TRIVIAL_BITS = 64
 _SHORTEST_PASSAGE = 32
 _EDGE = 3  # Tokens at a cut that may differ: a start token, half a word.
 _HASHES = 2**32
@@ -53,7 +55,8 @@ def fingerprints(rows: list[Row]) -> dict[str, Any]:
     short: set[int] = set()
     for key, index in _first_rows(keys).items():
         if key not in repeated:
-            (telling if rows[index].values or own[index] >= _TRIVIAL_ROW else short).add(key)
+            is_telling = _is_rare(rows[index].values) if rows[index].values else own[index] >= _TRIVIAL_ROW
+            (telling if is_telling else short).add(key)
     hashes, first = np.unique(shingles.hash, return_index=True)
     kept = shingles.where(first[:_MOST_SHINGLES])
     return {
@@ -123,6 +126,14 @@ def _key(row: Row) -> int | None:
     if all((each == each[:1]).all() for each in arrays):
         return None
     return int.from_bytes(hashlib.sha256(b"".join(each.tobytes() for each in arrays)).digest()[:8])
+
+
+def _is_rare(values: list[torch.Tensor]) -> bool:
+    """A few flags or counts are often the same by chance."""
+    if sum(each.numel() for each in values) >= _TRIVIAL_BITS or any(each.is_complex() for each in values):
+        return True
+    numbers = torch.cat([each.to_dense().flatten().float() for each in values])
+    return bool(numbers.frac().any()) or len(numbers) * math.log2(len(numbers.unique())) >= _TRIVIAL_BITS
 
 
 def _trimmed(tokens: np.ndarray) -> np.ndarray:

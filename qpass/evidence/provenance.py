@@ -10,7 +10,7 @@ from torch import nn
 
 from qpass.evidence import hashes
 from qpass.evidence.findings import Finding
-from qpass.nn import PackedStore
+from qpass.nn import PackedStore, is_quantized
 from qpass.nn.functions import Packed
 from qpass.numerics.basis import Change
 
@@ -23,8 +23,8 @@ def attach(model: nn.Module, manifest: dict[str, Any], folds: Folds | None) -> N
     if _ATTRIBUTE not in vars(model):
         model.register_state_dict_post_hook(_save)
         model.register_load_state_dict_pre_hook(_load)
-    plain = folds and {name: [[(*change,) for change in fold] for fold in own] for name, own in folds.items()}
-    setattr(model, _ATTRIBUTE, {"manifest": manifest, "folds": plain})
+    plain = {name: [[(*change,) for change in fold] for fold in own] for name, own in (folds or {}).items()}
+    setattr(model, _ATTRIBUTE, {"manifest": manifest, "folds": None if folds is None else plain})
 
 
 def manifest_of(model: nn.Module) -> dict[str, Any] | None:
@@ -68,7 +68,7 @@ def findings(model: nn.Module, reference: nn.Module | None, tokenizer: Any) -> l
     """The ways in which these three do not belong together."""
     if (manifest := manifest_of(model)) is None:
         return []
-    is_float = reference is not None and not any(isinstance(module, PackedStore) for module in reference.modules())
+    is_float = reference is not None and not is_quantized(reference)
     found = source_findings(manifest, reference if is_float else None, tokenizer)
     if not is_same_state(manifest["state"], state_of(model)):
         message = (
@@ -83,7 +83,7 @@ def folds_from(reference: nn.Module, model: nn.Module) -> Folds:
     """What takes the reference's weights to the model's basis."""
     if (folds := vars(model).get(_ATTRIBUTE, {}).get("folds")) is None:
         raise ValueError("This model does not remember how its layers were rewritten. Quantize it again")
-    if any(isinstance(module, PackedStore) for module in reference.modules()):
+    if is_quantized(reference):
         raise ValueError("To look inside the layers, reference= must be the float model")
     if problems := findings(model, reference, None):
         raise ValueError(f"The layers cannot be compared with this reference: {problems[0]}")

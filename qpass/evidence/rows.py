@@ -35,5 +35,7 @@ def _split(call: Call) -> list[tuple[np.ndarray | None, list[Tensor]]]:
     count = len(inputs[0])
     tokens = inputs[0].to(torch.int64).numpy() if are_tokens(inputs[0]) else None
     is_text = tokens is not None and not any(each.is_floating_point() for each in inputs)
+    if tokens is None and any(len(each) != count for each in inputs):
+        return [(None, inputs)]  # Such as a graph's edges and its features: the first axis is no batch.
     values = [] if is_text else [each for each in inputs if len(each) == count]
     return [(None if tokens is None else tokens[row], [each[row] for each in values]) for row in range(count)]

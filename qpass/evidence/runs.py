@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from qpass.evidence.hashes import saved_buffers
 from qpass.evidence.intercept import Product, intercepted
 from qpass.evidence.sites import Sites, StoredSite
-from qpass.evidence.tally import UNSCORED, Answers
+from qpass.evidence.tally import UNSCORED, Answers, Outputs
 from qpass.graph.adapter import Adapter, Call
 from qpass.graph.batches import Sample
 from qpass.graph.setup import private_copy
@@ -34,19 +35,19 @@ class Run:
     def through(cls, model: nn.Module, sites: Sites, handle: Callable[[StoredSite, Product], Tensor]) -> "Run":
         return cls(model, lambda: intercepted(sites.handler(handle)))
 
-    def predictions(self, call: Call, adapter: Adapter) -> tuple[torch.Size, Iterator[Tensor]]:
-        """The logits' shape, and `ROWS` normalized rows at a time. Runs may take turns."""
+    def predictions(self, call: Call, adapter: Adapter) -> tuple[torch.Size, Iterator[Outputs]]:
+        """The logits' shape, and `ROWS` rows at a time. Runs may take turns."""
         with self.context():
             shape, parts = adapter.logits(self.model, call, ROWS)
         return shape, self._normalized(iter(parts))
 
-    def _normalized(self, parts: Iterator[Tensor]) -> Iterator[Tensor]:
+    def _normalized(self, parts: Iterator[Tensor]) -> Iterator[Outputs]:
         while True:
             with self.context():
                 part = next(parts, None)
             if part is None:
                 return
-            yield divergence.normalized(part)
+            yield Outputs(part, divergence.normalized(part))
 
 
 def in_other_precision(reference: nn.Module) -> Run:
@@ -56,9 +57,9 @@ def in_other_precision(reference: nn.Module) -> Run:
     other, twin = torch.float32 if own.itemsize == 2 else torch.bfloat16, private_copy(reference, shares_weights=True)
     for module in twin.modules():
         # As loading a checkpoint in that dtype would: what it does not hold, such as rotary frequencies, stays.
-        saved = [held for name, held in module._buffers.items() if name not in module._non_persistent_buffers_set]
-        for tensor in (*module._parameters.values(), *(() if isinstance(module, PackedStore) else saved)):
-            if tensor is not None and tensor.is_floating_point():
+        saved = {} if isinstance(module, PackedStore) else saved_buffers(module)
+        for tensor in (*module.parameters(recurse=False), *saved.values()):
+            if tensor.is_floating_point():
                 tensor.data = tensor.data.to(other, copy=True)
     # So that a user's metric can treat it as it treats the reference.
     twin.register_forward_pre_hook(lambda _, *inputs: _cast(inputs, other), with_kwargs=True)
@@ -106,7 +107,7 @@ def _class_numbers(labels: Tensor | list[str], classes: int, model: nn.Module, a
         labels = torch.tensor([known[label.casefold()] for label in labels])
     if labels.max() >= classes:
         raise ValueError(f"data= has the label {labels.max()}, but the model's classes are 0 to {classes - 1}")
-    return labels.cpu()
+    return labels.where(labels >= 0, UNSCORED).cpu()
 
 
 @contextlib.contextmanager

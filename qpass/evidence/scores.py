@@ -35,6 +35,7 @@ class Scores:
     positions: int = 0
     perplexity_rise: float | None = None  # Relative.
     flips: int | None = None  # The predictions where they differ.
+    nrmse: float | None = None  # The outputs' error over their size, unless they predict tokens.
     accuracy: float | None = None
     reference_accuracy: float | None = None
     accuracy_drop: float | None = None
@@ -85,6 +86,8 @@ def _figures(sums: Sums) -> Sums:
     figures: Sums = {}
     if "kl" in sums:
         figures |= {"kl": sums["kl"].clamp(min=0) / count, "top1": 1 - sums["flips"] / count}
+    if "error" in sums:
+        figures["nrmse"] = (sums["error"] / sums["power"].clamp(min=1e-300)).sqrt()
     for side in ("", "reference_"):
         if f"{side}loss" in sums:
             figures[f"{side}perplexity"] = (sums[f"{side}loss"] / count).exp()

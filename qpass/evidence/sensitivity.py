@@ -99,11 +99,12 @@ def sweep(
     with in_eval_mode([model]), progress.bar("Sweeping", len(samples) * len(cases)) as advance:
         for sample in samples:
             shape, parts = run(None, True).predictions(sample.call, adapter)
-            exact, is_scored = list(parts), _scored(sample, shape, model, adapter)
+            exact, is_scored = [part.logs for part in parts], _scored(sample, shape, model, adapter)
             count += int(is_scored.sum())
             for site in cases:
                 _, parts = run(site, rest_in_float).predictions(sample.call, adapter)
-                totals[site] += torch.cat(list(map(divergence.kl, parts, exact))).cpu()[is_scored].double().sum().item()
+                kl = torch.cat([divergence.kl(part.logs, logs) for part, logs in zip(parts, exact, strict=True)])
+                totals[site] += kl.cpu()[is_scored].double().sum().item()
                 advance(1)
     return {site: (totals[site] if rest_in_float else totals[None] - totals[site]) / max(count, 1) for site in sites}
 

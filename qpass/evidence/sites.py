@@ -87,7 +87,9 @@ class Sites:
         for layer in site.distinct:
             weight = operator.attrgetter(layer.weight_name)(self._reference).detach()
             parts.append(layer.as_rows(functools.reduce(changed, self._folds.get(layer.weight_name, ()), weight)))
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).to(site.store.codes.device)
+        with torch.inference_mode(False):  # The estimate of sensitivity saves it for a backward pass.
+            is_usable = len(parts) == 1 and not parts[0].is_inference()
+            return (parts[0] if is_usable else torch.cat(parts)).to(site.store.codes.device)
 
 
 def _is_along(change: Change, layer: StoredLayer) -> bool:

@@ -16,6 +16,14 @@ _FEWEST_SEQUENCES = 8
 _CONFIDENCE_BINS = 15
 
 
+class Outputs(NamedTuple):
+    raw: Tensor
+    logs: Tensor  # As `divergence.normalized` gives them.
+
+    def to(self, device: torch.device) -> "Outputs":
+        return Outputs(self.raw.to(device), self.logs.to(device))
+
+
 class Answers(NamedTuple):
     """For each row of logits."""
 
@@ -34,8 +42,7 @@ class Tally:
         self._places: list[Tensor] = []  # Each unit's sequence and stretch.
         self._slices: list[str | None] = []
 
-    def add(self, ours: Tensor, theirs: Tensor | None, answers: Answers, slice_name: str | None) -> None:
-        """Rows of logits, both `normalized`."""
+    def add(self, ours: Outputs, theirs: Outputs | None, answers: Answers, slice_name: str | None) -> None:
         rows = {name: column.cpu().double() for name, column in _for_each_row(ours, theirs, answers).items()}
         is_scored = rows["positions"] > 0
         places = torch.stack([answers.sequence, answers.position // _STRETCH], 1)[is_scored]
@@ -75,7 +82,7 @@ class Tally:
                 units = places[chosen].unique(dim=0, return_inverse=True)[1]
             own = summed_by(units, {name: column[chosen] for name, column in sums.items()})
             if "labelled" in own and not own["labelled"].any():
-                own = {name: own[name] for name in ("positions", "kl", "flips") if name in own}
+                own = {name: own[name] for name in ("positions", "kl", "flips", "error", "power") if name in own}
             results[key] = scores_of(own)
         return results
 
@@ -85,15 +92,19 @@ def _column(part: Sums, name: str, like: Tensor) -> Tensor:
     return part[name] if name in part else like.new_zeros(len(part["positions"]), *like.shape[1:])
 
 
-def _for_each_row(ours: Tensor, theirs: Tensor | None, answers: Answers) -> Sums:
-    sides = {"": ours} if theirs is None else {"": ours, "reference_": theirs}
+def _for_each_row(ours: Outputs, theirs: Outputs | None, answers: Answers) -> Sums:
+    sides = {"": ours.logs} if theirs is None else {"": ours.logs, "reference_": theirs.logs}
     choices = {side: _choice(logs) for side, logs in sides.items()}
-    sums = {"positions": torch.ones(len(ours))}
+    sums = {"positions": torch.ones(len(ours.logs))}
     if theirs is not None:
-        sums |= {"kl": divergence.kl(ours, theirs), "flips": choices[""][1] != choices["reference_"][1]}
+        sums |= {"kl": divergence.kl(ours.logs, theirs.logs), "flips": choices[""][1] != choices["reference_"][1]}
+    if theirs is not None and not answers.is_text:
+        is_masked = ours.raw.isinf() & (ours.raw == theirs.raw)
+        given, exact = (side.raw.float().masked_fill(is_masked, 0) for side in (ours, theirs))
+        sums |= {"error": (given - exact).square().sum(-1), "power": exact.square().sum(-1)}
     if answers.targets is None:
         return sums
-    targets = answers.targets.to(ours.device)
+    targets = answers.targets.to(ours.logs.device)
     is_known = targets != UNSCORED
     if answers.is_text:
         losses = {f"{side}loss": F.nll_loss(logs, targets, reduction="none") for side, logs in sides.items()}

@@ -128,7 +128,7 @@ def _without_labels(batch: Any, model: nn.Module) -> tuple[Any, Any]:
 
 def _ends_with_labels(batch: tuple[Any, ...] | list[Any], parameters: list[inspect.Parameter]) -> bool:
     """An integer for each row, for which `forward` has no place."""
-    if len(batch) < 2 or not _is_integers(batch[-1]) or batch[-1].ndim != 1:
+    if len(batch) < 2 or not _is_whole(batch[-1]) or batch[-1].ndim != 1:
         return False
     inputs = tensors_in(dict(batch[0]) if isinstance(batch[0], Mapping) else batch[0])
     if not inputs or inputs[0].shape[:1] != batch[-1].shape:
@@ -142,7 +142,7 @@ def _ends_with_labels(batch: tuple[Any, ...] | list[Any], parameters: list[inspe
 
 
 def _classes(labels: Any, call: Call) -> Labels | None:
-    """None for labels of tokens, for scores, and for the -1 that stands for a withheld answer."""
+    """None for labels of tokens, and for scores. A negative one stands for a withheld answer."""
     inputs = next(iter(call.tensors()), None)
     if labels is None or inputs is None or not inputs.ndim or "decoder_input_ids" in call.kwargs:
         return None
@@ -153,15 +153,18 @@ def _classes(labels: Any, call: Call) -> Labels | None:
         return None
     labels = torch.atleast_1d(torch.as_tensor(labels))
     is_one_a_row = labels.shape == inputs.shape[:1] or labels.shape == (len(inputs), 1) != inputs.shape
-    return labels.flatten().long() if is_one_a_row and _is_integers(labels) and (labels >= 0).all() else None
+    return labels.flatten().long() if is_one_a_row and _is_whole(labels) and (labels >= 0).any() else None
 
 
 def _are_names(labels: Any) -> bool:
     return isinstance(labels, str | list | tuple) and all(isinstance(label, str) for label in labels)
 
 
-def _is_integers(value: Any) -> bool:
-    return isinstance(value, Tensor) and not (value.is_floating_point() or value.is_complex())
+def _is_whole(value: Any) -> bool:
+    """Integers, or the float ones and zeros of a binary loss."""
+    if not isinstance(value, Tensor) or value.is_complex():
+        return False
+    return not value.is_floating_point() or bool(((value == 0) | (value == 1)).all())
 
 
 def _unpadded(sample: Sample) -> Iterator[Sample]:

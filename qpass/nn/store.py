@@ -130,3 +130,7 @@ class PackedStore(nn.Module):
             super()._load_from_state_dict(state, prefix, *rest)
         finally:
             self._lay_out()
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, PackedStore) for module in model.modules())

@@ -5,7 +5,7 @@ from collections import Counter
 from torch import nn
 
 from qpass.graph.program import Program
-from qpass.nn import PackedStore
+from qpass.nn import is_quantized
 
 
 class NothingToQuantize(ValueError):
@@ -13,7 +13,7 @@ class NothingToQuantize(ValueError):
 
 
 def verify_weights(program: Program) -> None:
-    if any(isinstance(module, PackedStore) for module in program.model.modules()):
+    if is_quantized(program.model):
         raise ValueError("This model is quantized already. Start from the float model")
     for parameter, (name, *_) in program.names.items():
         if parameter.is_meta or nn.parameter.is_lazy(parameter):

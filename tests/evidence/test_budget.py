@@ -44,7 +44,7 @@ def test_a_sites_bytes_are_known_beforehand(name, shape):
 def test_bits_are_spent_as_well_as_a_search_of_every_mix_would():
     model, data = Uneven(), [torch.randn(400, 768)]
     recipe = qpass.Recipe(activations="float", rounding="nearest", smoothing=None)
-    q = qpass.quantize(model, recipe, bits=6.1, weight_bits=(3, 5, 8), example_inputs=torch.randn(200, 768))
+    q = qpass.quantize(model, recipe, bits=6.7, weight_bits=(3, 5, 8), example_inputs=torch.randn(200, 768))
     grids = [
         {"weight_bits": 3, "group_size": 64, "symmetric": False},
         {"weight_bits": 5, "group_size": 64, "symmetric": False},
@@ -52,8 +52,8 @@ def test_bits_are_spent_as_well_as_a_search_of_every_mix_would():
     ]
     mixes = [{f"branches.{i}": grid for i, grid in enumerate(mix)} for mix in itertools.product(grids, repeat=3)]
     others = [qpass.quantize(model, replace(recipe, overrides=mix)) for mix in mixes]
-    best = min(qpass.evaluate(other, model, data=data).kl for other in others if stored_bits(other, model) <= 6.1)
-    assert stored_bits(q, model) <= 6.1 and qpass.evaluate(q, model, data=data).kl <= 1.05 * best
+    best = min(qpass.evaluate(other, model, data=data).kl for other in others if stored_bits(other, model) <= 6.7)
+    assert stored_bits(q, model) <= 6.7 and qpass.evaluate(q, model, data=data).kl <= 1.05 * best
     assert [layer.format for layer in qpass.summary(q).layers.values()] == ["w8a16", "w5a16", "w3a16"]
 
 
@@ -88,10 +88,22 @@ def test_skips_overrides_and_the_target_are_kept():
     assert "w4a8" in formats.values() and not {"w5a8", "w6a8"} & {*formats.values()} and qpass.summary(q).bits <= 7
 
 
-def test_a_head_keeps_its_eight_bit_input():
-    q = qpass.quantize(tiny("qwen2"), "w4a4", bits=5.5)
-    assert {layer.format[2:] for name, layer in qpass.summary(q).layers.items() if "layers" in name} == {"a4"}
-    assert qpass.summary(q).layers["lm_head"].format.endswith("a8")
+def test_a_head_and_eight_bit_weights_get_an_eight_bit_input():
+    formats = {
+        name: layer.format
+        for name, layer in qpass.summary(qpass.quantize(tiny("qwen2"), "w4a4", bits=6.5)).layers.items()
+    }
+    assert formats.pop("lm_head").endswith("a8") and "w8a8" in formats.values()
+    assert (
+        all(form in ("w8a8", "float") or form.endswith("a4") for form in formats.values())
+        and "w8a4" not in formats.values()
+    )
+
+
+def test_a_model_made_in_inference_mode_has_a_budget_too():
+    with torch.inference_mode():
+        model = tiny("qwen2", num_hidden_layers=1)
+    assert qpass.summary(qpass.quantize(model, bits=6)).bits <= 6
 
 
 def test_in_place_gives_the_same_model():

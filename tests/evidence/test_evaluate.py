@@ -151,3 +151,24 @@ def test_overlap_with_calibration_is_refused_unless_allowed():
     with pytest.raises(ValueError, match="overlap"):
         qpass.evaluate(q, reference=model, data=[tokens(), data[2][1:2]])
     assert qpass.evaluate(q, reference=model, data=data, allow_overlap=True).kl < 1e-4
+
+
+def test_a_withheld_label_leaves_out_its_row_alone():
+    x = torch.tensor([[1.0], [1.0], [-1.0], [1.0]])
+    for labels, accuracy in (([-1, 1, 0, 0], 2 / 3), ([1.0, 1.0, 0.0, 0.0], 3 / 4)):
+        assert qpass.evaluate(Given([0]), data=[(x, torch.tensor(labels))]).accuracy == pytest.approx(accuracy)
+
+
+class OnAGraph(nn.Linear):
+    def forward(self, edges, x):
+        return edges @ super().forward(x)
+
+
+def test_a_shared_graph_or_a_few_like_flags_are_no_overlap():
+    graphs = [[(torch.eye(5), torch.randn(4, 5, 16))] for _ in range(2)]
+    flags = [[torch.randint(2, (200, 10)).float()] for _ in range(2)]
+    for model, (seen, unseen) in ((OnAGraph(16, 8), graphs), (mlp(10, 4), flags)):
+        q = qpass.quantize(model, calibration=seen)
+        assert qpass.evaluate(q, model, data=unseen).kl < 1e-3
+        with pytest.raises(ValueError, match="overlap"):
+            qpass.evaluate(q, model, data=seen)

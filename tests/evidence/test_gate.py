@@ -10,7 +10,7 @@ import torch
 
 import qpass
 from qpass.evidence.scores import Interval, Score, Scores
-from tests.models import logits, text_batches, tiny, tokens
+from tests.models import logits, mlp, relative_error, text_batches, tiny, tokens
 from tests.tokenizer import tiny_tokenizer
 
 GATE = qpass.Gate(kl=0.00025)
@@ -138,10 +138,56 @@ def test_a_gap_that_does_no_harm_is_a_warning(model):
 def test_a_gate_runs_its_probes_and_the_users_metrics():
     model = tiny("llama", max_position_embeddings=512)
     q, probe = qpass.quantize(model), qpass.Probe("arithmetic", trials=2)
-    gate = qpass.Gate(probes={probe: 0.1}, metrics={"is float": 0.5})
+    gate = qpass.Gate(kl=None, probes={probe: 0.1}, metrics={"is float": 0.5})
     verdict = gate.check(q, model, tokenizer=TOKENIZER, metrics={"is float": lambda each: each is not q})
-    assert [(check.name, check.passed) for check in verdict.checks] == [(probe.name, True), ("is float", False)]
+    assert [(check.name, check.passed) for check in verdict.checks] == [("is float", False)]
+    assert verdict.evaluation.probes[probe.name].trials == 2 and "checks nothing" in verdict.warnings[0]
     assert qpass.Gate(**qpass.manifest(q).gate["thresholds"]) == gate
+
+
+def test_a_gate_never_passes_what_it_did_not_measure():
+    model, data, metrics = mlp(16, 4), [torch.randn(20, 16)], {"one": lambda each: 1}
+    q = qpass.quantize(model)
+    for gate, reference, given, cause in [
+        (qpass.Gate(), model, {"metrics": metrics}, "pass data="),
+        (qpass.Gate(accuracy=0), model, {"data": data}, "no such figure"),
+        (qpass.Gate(), copy.deepcopy(q), {"data": data}, "float model"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            gate.check(q, reference, **given)
+    assert qpass.manifest(q).gate is None
+
+
+@pytest.mark.parametrize(
+    ("ours", "passes"), [([0] * 3 + [1] * 5, False), ([-1000] + [1] * 99, False), ([0] + [1] * 7, True)]
+)
+def test_a_wide_interval_excuses_one_case_at_most(ours, passes):
+    metrics = {"task": Score.of(torch.tensor(ours).double(), torch.ones(len(ours)).double())}
+    assert qpass.Gate(metrics={"task": 0}).judge(qpass.Evaluation(metrics=metrics)).passed == passes
+
+
+@pytest.mark.parametrize("outputs", [1, 64])
+def test_small_outputs_that_are_far_off_fail(outputs):
+    model, data = mlp(64, 64, outputs), [torch.randn(200, 64)]
+    model[-1].bias.data *= 0
+    for recipe, passes in (("w8a8", True), (qpass.Recipe(2, group_size=64), False)):
+        q = qpass.quantize(model, recipe)
+        verdict = qpass.Gate().check(q, model, data=data)
+        assert verdict.passed == passes and verdict.evaluation.kl < 0.05
+        assert verdict.evaluation.nrmse == pytest.approx(
+            relative_error(logits(q, *data), logits(model, *data)), rel=1e-4
+        )
+
+
+def test_running_statistics_count_as_weights():
+    model, x = torch.nn.Sequential(torch.nn.BatchNorm1d(16), torch.nn.Linear(16, 4)).eval(), torch.randn(20, 16)
+    q = qpass.quantize(model)
+    assert qpass.Gate().check(q, model, data=[x])
+    for each in (q, model):
+        each.train()(x + 30)
+    assert not qpass.manifest(q).gate["is_current"]
+    with pytest.raises(ValueError, match="stale"):
+        qpass.manifest(q).check(model)
 
 
 def scores(kl, margin=0.0):

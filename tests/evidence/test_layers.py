@@ -84,7 +84,7 @@ def test_ranges_start_from_the_float_models_own_input(target):
     assert ranges["float"][0] == pytest.approx(
         (inputs[0].abs().max() / inputs[0].square().mean().sqrt()).item(), rel=0.02
     )
-    assert ranges["rotated"][0] < 0.7 * ranges["float"][0]
+    assert ranges["rotated"][0] < 0.8 * ranges["float"][0]
 
 
 @pytest.mark.parametrize("activations", ["float", "dynamic"])

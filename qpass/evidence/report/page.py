@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jinja2
-
 from qpass.evidence.compare import Comparison
 from qpass.evidence.layers import LayerReport
 from qpass.evidence.manifest import Manifest
@@ -38,6 +36,8 @@ class Point(NamedTuple):
 
 
 def render(contents: Contents) -> str:
+    import jinja2  # Few programs that import qpass need it.
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
