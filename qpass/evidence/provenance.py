@@ -68,7 +68,8 @@ def findings(model: nn.Module, reference: nn.Module | None, tokenizer: Any) -> l
     """The ways in which these three do not belong together."""
     if (manifest := manifest_of(model)) is None:
         return []
-    is_float = reference is not None and not is_quantized(reference)
+    # Another quantized model, or one that only replays stored results, makes no claim to be the source.
+    is_float = reference is not None and not is_quantized(reference) and any(True for _ in reference.parameters())
     found = source_findings(manifest, reference if is_float else None, tokenizer)
     if not is_same_state(manifest["state"], state_of(model)):
         message = (

@@ -3,6 +3,7 @@ import io
 import json
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -120,3 +121,16 @@ def test_its_clip_rates_are_those_of_the_calibration_data(recipe):
         q = qpass.quantize(model, recipe, calibration=[x], target=target)
         seen = qpass.evaluate(q, model, data=[x], layers=True, allow_overlap=True).layers["0"].clip_rate
         assert 0 < seen == pytest.approx(qpass.manifest(q).layers["0"]["clip_rate"], rel=0.2)
+
+
+def test_what_release_0_5_saved_still_opens():
+    folder = Path(__file__).parent
+    manifest, (model, q) = (
+        qpass.Manifest.load(folder / "manifest_1.json"),
+        pickle.loads((folder / "model_0_5.pickle").read_bytes()),
+    )
+    assert manifest.to_recipe() == qpass.Recipe(fold_scales=True) and manifest.gate["passed"]
+    manifest.check(model)
+    manifest.attach(q)
+    q.load_state_dict(q.state_dict())
+    assert qpass.evaluate(q, model, data=[torch.randn(20, 16)], layers=True).layers["1"].sqnr > 30
