@@ -44,7 +44,7 @@ def sensitivity(options: argparse.Namespace, model: Any, calibration: list[Any],
 
 
 def failures(options: argparse.Namespace, model: Any, calibration: list[Any], test: list[Any]) -> None:
-    """One gate, before static models whose calibration each lacks one thing."""
+    """The default gate, before static models whose calibration each lacks one thing."""
     tokenizer, library = AutoTokenizer.from_pretrained(options.model), Path(sysconfig.get_path("stdlib"))
 
     def prose(windows: list[Any]) -> list[str]:
@@ -62,9 +62,10 @@ def failures(options: argparse.Namespace, model: Any, calibration: list[Any], te
         "code": [library / name for name in ("textwrap.py", "shutil.py", "csv.py")],
         "chat": chats(prose(calibration[16:])),
     }
+    code = tokenizer.batch_decode(torch.cat(read_windows(library / "argparse.py", options.model, 4)))
     unseen = {
         "prose": test[:4],
-        "code": corpus(2048, 512, files=library / "argparse.py"),
+        "code": code,
         "chat": chats(prose(test[4:])),
     }
     cases = {
@@ -73,7 +74,7 @@ def failures(options: argparse.Namespace, model: Any, calibration: list[Any], te
         "no chat template": corpus(4096, 512, prose=seen["prose"], code=seen["code"]),
         "short": corpus(4096, 8, **seen),
     }
-    recipe, gate = dataclasses.replace(qpass.PRESETS["w8a8-static"], rounding="nearest"), qpass.Gate(kl=options.kl)
+    recipe, gate = dataclasses.replace(qpass.PRESETS["w8a8-static"], rounding="nearest"), qpass.Gate()
     for name, data in cases.items():
         q = qpass.quantize(model, recipe, calibration=data, tokenizer=tokenizer, skip=[models.HEAD])
         verdict = gate.check(q, model, data=unseen, tokenizer=tokenizer)
@@ -96,7 +97,6 @@ def main() -> None:
     parsers[sensitivity].add_argument("--recipe", default="w4a8", choices=qpass.PRESETS)
     parsers[sensitivity].add_argument("--calibrated", action="store_true")
     parsers[sensitivity].add_argument("--windows", type=rows.positive, default=2)
-    parsers[failures].add_argument("--kl", type=float, default=0.015, help="the gate's limit")
     options = parser.parse_args()
     calibration = read_windows(options.data / "wikitext2-valid.txt", options.model, 32)
     test = read_windows(options.data / "wikitext2-test.txt", options.model, 16)

@@ -80,8 +80,8 @@ def evaluate(
 
 
 def _gaps(model: nn.Module, exam: Exam, allow_overlap: bool) -> list[Finding]:
-    calibration = (provenance.manifest_of(model) or {}).get("calibration")
-    if not calibration:
+    manifest = provenance.manifest_of(model) or {}
+    if not (calibration := manifest.get("calibration")):
         return []
     known, samples = profile.Profile.from_dict(calibration["profile"]), list(exam.samples)
     message = "the probe {} has {:,} tokens, and calibration's longest sequence had {:,}"
@@ -92,7 +92,8 @@ def _gaps(model: nn.Module, exam: Exam, allow_overlap: bool) -> list[Finding]:
     ]
     if samples and not allow_overlap:
         profile.check_no_overlap(known, samples, "data")
-    return profile.gaps(known, samples, exam.tokenizer) + too_long
+    is_static = any(layer["format"].endswith("-static") for layer in manifest["layers"].values())
+    return [gap._replace(may_clip=is_static) for gap in (*profile.gaps(known, samples, exam.tokenizer), *too_long)]
 
 
 def _tallies(runs: dict[str, Run], reference: Run | None, model: nn.Module, exam: Exam) -> dict[str, Tally]:

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from qpass.evidence.evaluation import Evaluation
 from qpass.evidence.findings import Finding
@@ -89,7 +89,7 @@ class Thresholds:
     probes: Any = field(default_factory=dict, hash=False)  # Those to run; as a mapping, each with its limit.
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)
     noise: float = 1
-    strict: bool = False  # A gap in calibration fails, even where it crosses no threshold.
+    strict: bool | Literal["auto"] = "auto"  # Whether a gap in calibration fails, though it crosses no threshold.
 
     def __post_init__(self) -> None:
         slices = {name: dict(own) if isinstance(own, Mapping) else {"kl": own} for name, own in self.slices.items()}
@@ -97,6 +97,8 @@ class Thresholds:
         probes = {probe.name: limit for named, limit in given for probe in probes_from(named)}
         for name, value in (("slices", slices), ("probes", probes), ("metrics", dict(self.metrics))):
             object.__setattr__(self, name, value)
+        if self.strict not in (True, False, "auto"):
+            raise ValueError(f"A gate's strict is True, False or 'auto', not {self.strict!r}")
         for name, own in slices.items():
             if unknown := own.keys() - _FIGURES.keys():
                 raise ValueError(f"The slice {name!r} cannot have {sorted(unknown)}. Its limits are {list(_FIGURES)}")
@@ -124,7 +126,7 @@ class Thresholds:
                 "No threshold of this gate applies: it needs a reference, and data or a task that that can do"
             )
         failed = [check for check in checks if not check.passed]
-        blamed = [found for found in evaluation.findings if self.strict or found.is_fatal or _explains(found, failed)]
+        blamed = [found for found in evaluation.findings if self._fails_for(found) or _explains(found, failed)]
         warnings = tuple(str(finding) for finding in evaluation.findings if finding not in blamed)
         warnings += tuple(
             f"the float model scores 0 on the probe {name!r}, so it checks nothing"
@@ -141,6 +143,9 @@ class Thresholds:
             thresholds=dataclasses.asdict(self),
             evaluation=evaluation,
         )
+
+    def _fails_for(self, finding: Finding) -> bool:
+        return finding.is_fatal or (finding.may_clip if self.strict == "auto" else self.strict)
 
     def _checks(self, result: Evaluation) -> Iterator[Check]:
         noise, usual = result.noise or Evaluation(), {name: getattr(self, name) for name in _FIGURES}

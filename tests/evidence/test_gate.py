@@ -135,6 +135,11 @@ def test_a_gap_that_does_no_harm_is_a_warning(model):
     assert not strict and set(strict.causes) == {"calibration text", "chat template"}
 
 
+def test_but_with_static_scales_it_fails(model):
+    evaluation = verdict_after(model, without("chat", kinds(0))).evaluation
+    assert qpass.Gate(strict=False).judge(evaluation) and qpass.Gate().judge(evaluation).causes == ("chat template",)
+
+
 def test_a_gate_runs_its_probes_and_the_users_metrics():
     model = tiny("llama", max_position_embeddings=512)
     q, probe = qpass.quantize(model), qpass.Probe("arithmetic", trials=2)
