@@ -68,3 +68,9 @@ def test_static_scales_from_text_and_a_conversation(model, tokenizer):
     first, second = TEXT.strip().split("\n\n", 1)
     q = qpass.quantize(model, "w8a8-static", calibration=[second, "", QUESTION], tokenizer=tokenizer)
     assert qpass.evaluate(q, reference=model, data=[first], tokenizer=tokenizer).kl < 0.035
+
+
+def test_the_manifest_leads_back_to_the_float_model(q):
+    manifest = qpass.manifest(q)
+    assert manifest.source["name"] == MODEL and len(manifest.source["revision"]) == 40
+    manifest.check(hf.AutoModelForCausalLM.from_pretrained(MODEL, revision=manifest.source["revision"]))

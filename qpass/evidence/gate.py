@@ -123,7 +123,7 @@ class Thresholds:
                 raise ValueError(f"This gate limits the {threshold}, but the evaluation has no such figure")
         if not (checks := tuple(self._checks(evaluation))):
             raise ValueError(
-                "No threshold of this gate applies: it needs a reference, and data or a task that that can do"
+                "No threshold of this gate applies: it needs a reference, and data, a metric or a probe that it can do"
             )
         failed = [check for check in checks if not check.passed]
         blamed = [found for found in evaluation.findings if self._fails_for(found) or _explains(found, failed)]

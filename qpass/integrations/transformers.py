@@ -2,11 +2,14 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
+from huggingface_hub import constants
 from torch import Tensor, nn
+from transformers.utils.hub import extract_commit_hash
 
 from qpass.graph.adapter import Adapter, Call, Path, device_of
 from qpass.graph.decoder import Decoder
@@ -118,7 +121,8 @@ class TransformersAdapter(Adapter):
         return {name: number for number, name in (model.config.id2label or {}).items()}
 
     def source(self, model: Any) -> dict[str, str | None]:
-        return {"name": model.name_or_path or None, "revision": getattr(model.config, "_commit_hash", None)}
+        revision = getattr(model.config, "_commit_hash", None) or _cached_revision(model.name_or_path)
+        return {"name": model.name_or_path or None, "revision": revision}
 
     def finish(self, model: Any) -> None:
         model.save_pretrained = _refuse_to_save
@@ -127,6 +131,15 @@ class TransformersAdapter(Adapter):
 
 def _is_decoder(model: Any) -> bool:
     return model.can_generate() and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
+
+
+def _cached_revision(name: str) -> str | None:
+    """Later releases of transformers forget the commit. The hub's cache tells, if it holds just one."""
+    if not name or os.path.isdir(name):
+        return extract_commit_hash(f"{name}/", None)
+    snapshots = os.path.join(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]), "snapshots")
+    commits = os.listdir(snapshots) if os.path.isdir(snapshots) else []
+    return commits[0] if len(commits) == 1 else None
 
 
 def _leave_tied(*args: Any, **kwargs: Any) -> None:
