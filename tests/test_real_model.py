@@ -44,7 +44,9 @@ def reachable_bytes(root):
 
 def test_no_float_or_second_copy_is_kept(model, q):
     q(torch.tensor([[5, 6]]))
-    assert reachable_bytes(q) == stored_bytes(q) <= 0.28 * stored_bytes(model)
+    folds = reachable_bytes(q._qpass_provenance)  # A few vectors for each site.
+    assert reachable_bytes(q) - folds == stored_bytes(q) <= 0.28 * stored_bytes(model) - folds
+    assert folds < 0.005 * stored_bytes(q)
     assert sum(tensor.nbytes for tensor in q.state_dict().values()) <= 0.28 * stored_bytes(model)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -150,13 +151,23 @@ class Search:
 
 
 def held_out_split(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Calibration data, and every fourth sample. Too few batches are parted into their rows first."""
+    """Calibration data, and the last quarter of each slice. Too few batches are parted into their rows first.
+
+    Samples from between the others would often share their documents, and so be too easy.
+    """
     if len(samples) < 2 * _HELD_OUT_SHARE:
         samples = [row for sample in samples for row in _rows(sample, 2 * _HELD_OUT_SHARE)]
-    if len(samples) < 2:
+    sizes = Counter(sample.slice for sample in samples)
+    left = sizes.copy()
+    kept: list[Sample] = []
+    held: list[Sample] = []
+    for sample in samples:
+        size = sizes[sample.slice]
+        (held if left[sample.slice] <= max(size > 1, size // _HELD_OUT_SHARE) else kept).append(sample)
+        left[sample.slice] -= 1
+    if not held:
         raise ValueError("max_kl= is measured on held-out data: pass held_out=, or more calibration samples to split")
-    step = min(_HELD_OUT_SHARE, len(samples))
-    return [sample for index, sample in enumerate(samples, 1) if index % step], samples[step - 1 :: step]
+    return kept, held
 
 
 def _rows(sample: Sample, most: int) -> list[Sample]:

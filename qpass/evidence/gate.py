@@ -70,7 +70,8 @@ class Verdict:
 
     def __str__(self) -> str:
         held = sum(check.passed for check in self.checks)
-        heading = f"{'Passed' if self.passed else 'Failed'}: {held} of {len(self.checks)} checks hold."
+        link = ", though" if held == len(self.checks) and not self.passed else ":"
+        heading = f"{'Passed' if self.passed else 'Failed'}{link} {held} of {len(self.checks)} checks hold."
         return "\n".join([heading, *(f"- {r}" for r in self.reasons), *(f"Warning, {w}" for w in self.warnings)])
 
 

@@ -5,12 +5,12 @@ squared error.
 """
 
 import glob
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse
 from torch import nn
 
 from qpass.evidence.sensitivity import estimate
@@ -20,6 +20,7 @@ from qpass.graph.batches import Sample
 from qpass.graph.grids import site_bytes, weight_grid
 from qpass.graph.setup import covered
 from qpass.nn import UnsignedStore
+from qpass.numerics.knapsack import Frontier
 from qpass.numerics.weights import WeightGrid
 from qpass.recipe import Recipe, settle
 
@@ -62,6 +63,8 @@ class Menu:
             adapter,
             [lambda _, p: p.with_weights_rounded(), lambda site, p: p.with_input_rounded(sites.float_weight(site))],
         )
+        if not all(map(math.isfinite, (*of_weights.values(), *of_inputs.values()))):
+            raise ValueError("The model's output or its gradient has NaN or infinity, so its sites cannot be weighed")
         pinned = {name for pattern, _ in recipe.overrides for name in covered(pattern, model, "Recipe.overrides")}
         heads = set(adapter.heads(model))
         self.weights = sum(site.weight_count for site in sites)
@@ -78,37 +81,22 @@ class Menu:
                 options = _options(site, sites, settled, overrides, of_weights[site], of_inputs[site])
             self._names.append([glob.escape(name) for name in names])
             self._options.append(options)
+        self._frontier = Frontier([[(option.bytes, option.kl) for option in own] for own in self._options])
 
     @property
     def fewest_bits(self) -> float:
-        return 8 * sum(min(option.bytes for option in own) for own in self._options) / self.weights
+        return 8 * self._frontier.sizes[0] / self.weights
 
     def best_within(self, bits: float) -> Choice | None:
-        return self._solve("kl", "bytes", bits * self.weights / 8)
+        fitting = np.flatnonzero(8 * self._frontier.sizes <= bits * self.weights)
+        return self._choice(int(fitting[-1])) if len(fitting) else None
 
     def cheapest_under(self, kl: float) -> Choice | None:
-        return self._solve("bytes", "kl", kl)
+        fitting = np.flatnonzero(self._frontier.losses <= kl)
+        return self._choice(int(fitting[0])) if len(fitting) else None
 
-    def _solve(self, objective: str, bounded: str, bound: float) -> Choice | None:
-        """One option for each site: a multiple-choice knapsack."""
-        options = [option for own in self._options for option in own]
-        owners = [number for number, own in enumerate(self._options) for _ in own]
-        cost, load = (np.array([getattr(option, name) for option in options], float) for name in (objective, bounded))
-        one_each = optimize.LinearConstraint(
-            sparse.csr_array((np.ones(len(owners)), (owners, range(len(owners))))), 1, 1
-        )
-        # Scaled, since the solver's tolerances are absolute.
-        within = optimize.LinearConstraint(np.minimum(load / bound, 2) * 1e4, ub=1e4)
-        solution = optimize.milp(
-            np.minimum(cost / (np.median(cost) or 1) * 1e3, 1e12),
-            constraints=[one_each, within],
-            integrality=1,
-            bounds=(0, 1),
-            options={"mip_rel_gap": 1e-3, "node_limit": 10_000},
-        )
-        if solution.x is None:
-            return None
-        chosen = [option for option, share in zip(options, solution.x, strict=True) if share > 0.5]
+    def _choice(self, total: int) -> Choice:
+        chosen = [own[index] for own, index in zip(self._options, self._frontier.options(total), strict=True)]
         named = [(name, option.override) for own, option in zip(self._names, chosen, strict=True) for name in own]
         overrides = dict(self._recipe.overrides) | {name: override for name, override in named if override}
         return Choice(
