@@ -185,7 +185,7 @@ def test_a_model_that_cannot_be_quantized(model, message):
 
 def test_a_batch_with_its_labels_is_named():
     with pytest.raises(TypeError, match=r"does not fit Sequential\.forward"):
-        qpass.quantize(mlp(4, 4), calibration=[(torch.randn(2, 4), torch.zeros(2))])
+        qpass.quantize(mlp(4, 4), calibration=[(torch.randn(2, 4), torch.randn(2))])
 
 
 @pytest.mark.parametrize("field", [{"weight_bits": 9}, {"smoothing": 2}, {"rotation": "yes"}, {"observer": "mse"}])
