@@ -6,9 +6,6 @@ from torch import nn
 
 from qpass.graph.adapter import Adapter, Call
 from qpass.graph.batches import as_call
-from qpass.graph.setup import Model, uncompiled
-
-__all__ = ["Model", "example_from", "uncompiled"]
 
 
 def example_from(example_inputs: Any, model: nn.Module, adapter: Adapter) -> Call | None:

@@ -8,7 +8,6 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
-from qpass.api.arguments import uncompiled
 from qpass.api.examining import exam_for
 from qpass.api.quantizing import quantize
 from qpass.evidence import provenance
@@ -18,7 +17,7 @@ from qpass.evidence.evaluate import Exam, evaluate
 from qpass.evidence.profile import Profile, check_no_overlap
 from qpass.evidence.summary import has_record
 from qpass.graph.batches import samples_from
-from qpass.graph.setup import covered
+from qpass.graph.setup import covered, uncompiled
 from qpass.recipe import Recipe, Target, preset, resolve
 
 Entry = dict[str, Any] | nn.Module  # The arguments of `quantize`, or its result.

@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 from torch import nn
 
-from qpass.api.arguments import uncompiled
 from qpass.evidence import evaluate as evaluating
 from qpass.evidence import provenance
 from qpass.evidence import sensitivity as weighing
@@ -19,6 +18,7 @@ from qpass.evidence.probes import probes_from
 from qpass.evidence.sensitivity import Sensitivity
 from qpass.evidence.summary import Summary, has_record, summarize
 from qpass.graph.batches import samples_from
+from qpass.graph.setup import uncompiled
 from qpass.integrations import adapter_for
 from qpass.nn import is_quantized
 

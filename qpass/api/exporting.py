@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from qpass.api.arguments import example_from, uncompiled
+from qpass.api.arguments import example_from
+from qpass.graph.setup import uncompiled
 from qpass.integrations import adapter_for
 
 if TYPE_CHECKING:

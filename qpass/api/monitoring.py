@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from qpass.api.arguments import uncompiled
 from qpass.evidence.monitor import Monitor
 
 
@@ -22,5 +21,4 @@ def monitor(
         budget: the share of the model's time that the monitor may take. None measures every row of every call.
         window: how many of the latest calls, and of each name's records, the figures are of.
     """
-    uncompiled(model)
     return Monitor(model, {} if baselines is None else baselines, budget, window)

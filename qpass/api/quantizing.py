@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from qpass import pipeline
-from qpass.api.arguments import Model, example_from, uncompiled
+from qpass.api.arguments import example_from
 from qpass.corpus import Corpus
 from qpass.evidence import hashes, provenance
 from qpass.evidence.budget import Budget, Search, held_out_split
@@ -20,7 +20,7 @@ from qpass.evidence.text import json_ready
 from qpass.exporters.inputs import remember_inputs
 from qpass.graph.adapter import Adapter, Call
 from qpass.graph.batches import Sample, samples_from
-from qpass.graph.setup import private_copy, start_program
+from qpass.graph.setup import Model, private_copy, start_program, uncompiled
 from qpass.integrations import adapter_for
 from qpass.passes import folding
 from qpass.recipe import Recipe, Target, preset, resolve

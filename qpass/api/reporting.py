@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from qpass.api.arguments import uncompiled
 from qpass.api.examining import Gate, checked, exam_for
 from qpass.evidence import sensitivity as weighing
 from qpass.evidence.compare import Comparison
@@ -18,6 +17,7 @@ from qpass.evidence.report import Contents, render
 from qpass.evidence.sensitivity import Sensitivity
 from qpass.evidence.sites import Sites
 from qpass.files import replace_text
+from qpass.graph.setup import uncompiled
 
 
 def report(

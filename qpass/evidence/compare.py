@@ -21,6 +21,7 @@ from qpass.evidence.scores import Interval
 from qpass.evidence.summary import stored_bytes, summarize
 from qpass.evidence.text import json_ready, table, with_interval
 from qpass.graph.adapter import Call, device_of
+from qpass.graph.setup import uncompiled
 
 Speed = dict[str, float]  # "prefill" and "decode", in tokens a second; or "samples", in samples a second.
 
@@ -119,7 +120,7 @@ class Bench:
 
     def __init__(self, reference: nn.Module, exam: Exam, repeats: int) -> None:
         self._reference, self._repeats = reference, repeats
-        self._turn = _turn_for(getattr(reference, "_orig_mod", reference), exam)
+        self._turn = _turn_for(uncompiled(reference), exam)
         self._float_turns: list[Speed] = []
         self._latest = Evaluation()
 
@@ -130,7 +131,7 @@ class Bench:
         self._float_turns += theirs
         self._latest = result
         speed, beside = _median(ours), _median(theirs)
-        plain = getattr(model, "_orig_mod", model)
+        plain = uncompiled(model)
         summary = summarize(plain)
         assert result.kl is not None
         return Row(

@@ -20,6 +20,7 @@ from qpass.evidence.monitor.tap import Tap
 from qpass.evidence.monitor.traffic import Reader, Text, is_decoding
 from qpass.evidence.profile import Profile
 from qpass.graph.adapter import Call
+from qpass.graph.setup import uncompiled
 
 _ROWS_OF_A_SITE = 32
 _FEWEST_SAMPLES = 8
@@ -58,7 +59,7 @@ class Monitor:
 
     def __init__(self, model: nn.Module, baselines: Mapping[str, Any], budget: float | None, window: int) -> None:
         _check_options(baselines, budget, window)
-        self._model: nn.Module = getattr(model, "_orig_mod", model)
+        self._model: nn.Module = uncompiled(model)
         if Tap.is_on(self._model):
             raise ValueError("This model has a monitor already. Close that one first")
         self._baselines = {name: _baseline(name, given) for name, given in baselines.items()}
